@@ -1,0 +1,69 @@
+"""Which of Trainer's set-ups must be refused, which are inexact, and which deserve a word."""
+
+from transformers import Trainer, TrainingArguments
+
+from .finetuning.config import FineTuningConfig
+from .messages import warn
+
+
+def check_schedule(args: TrainingArguments, finetuning: FineTuningConfig) -> None:
+    if finetuning.slanted_triangular and (args.lr_scheduler_type != "linear" or args.warmup_steps):
+        raise ValueError(
+            "slanted_triangular is a whole schedule, with its own warm-up. Leave lr_scheduler_type and warmup_steps "
+            "at their defaults, or turn it off."
+        )
+
+
+def refuse_unsupported(trainer: Trainer, finetuning: FineTuningConfig) -> None:
+    args = trainer.args
+    if trainer.compute_loss_func is not None:
+        raise ValueError(
+            "compute_loss_func returns one number for a batch, which cannot be weighted by row. Use "
+            "WeightingConfig(class_weights=...) or a custom rule, or add your term to super().compute_loss()."
+        )
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise ValueError(
+            "Tensor, context and sequence parallelism spread one row over several processes, and instance weighting "
+            "needs whole rows. Use DDP, FSDP or DeepSpeed's ZeRO."
+        )
+    chosen = [name for name in ("layerwise_lr_decay", "slanted_triangular") if getattr(finetuning, name)]
+    if chosen and (trainer.optimizer is not None or trainer.lr_scheduler is not None):
+        raise ValueError(f"{chosen[0]} cannot be used with optimizers=. Pass optimizer_cls_and_kwargs= instead.")
+    check_schedule(args, finetuning)
+    if (finetuning.layerwise_lr_decay or finetuning.gradual_unfreezing) and _sharding(trainer):
+        raise ValueError(
+            f"{_sharding(trainer)} flattens the parameters, so layerwise_lr_decay and gradual_unfreezing cannot tell "
+            "the layers apart. Use DDP, or turn them off."
+        )
+    if finetuning.gradual_unfreezing and (args.ddp_find_unused_parameters is False or args.ddp_static_graph):
+        raise ValueError(
+            "gradual_unfreezing changes which parameters get a gradient. Leave ddp_find_unused_parameters and "
+            "ddp_static_graph unset."
+        )
+
+
+def warn_of_side_effects(trainer: Trainer, resuming: bool) -> None:
+    args = trainer.args
+    if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        warn(
+            "This hub_strategy uploads whole checkpoints, with each row's id, label and losses, so that they can be "
+            'resumed. hub_strategy="every_save" keeps those on this machine.'
+        )
+    if resuming and args.train_sampling_strategy == "group_by_length":
+        warn(
+            "Trainer draws a new length grouping when it resumes within an epoch, so that epoch repeats some rows and "
+            "skips others. The history counts the visits that really happen. Epoch checkpoints resume exactly."
+        )
+
+
+def _sharding(trainer: Trainer) -> str | None:
+    if trainer.is_deepspeed_enabled:
+        return "DeepSpeed"
+    by_loading = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    return "FSDP" if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or by_loading else None
+
+
+def gradient_owner(trainer: Trainer) -> str | None:
+    """Why accumulated gradients cannot be rescaled, if they cannot."""
+    owner = "LOMO" if trainer.args.optim in ("lomo", "adalomo") else _sharding(trainer)
+    return owner and f"{owner} owns the gradients"

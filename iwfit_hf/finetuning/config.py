@@ -1,0 +1,38 @@
+"""The settings of ULMFiT's techniques."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+
+
+@dataclass
+class FineTuningConfig:
+    """How layers learn (Howard and Ruder 2018). It combines with any weighting.
+
+    Args:
+        layerwise_lr_decay: Each lower layer group's rate as a share of the one above. ULMFiT's 1/2.6 suits five
+            groups; for BERT's fourteen, 0.75 gives the same spread.
+        slanted_triangular: Rise from 1/32 of the rate over the first tenth of the steps, then fall back to it.
+        gradual_unfreezing: Start with the top group alone, and thaw the others from the top.
+        layer_groups: The groups from bottom to top, each a module name or a list of them. `*` matches anything.
+        freeze: Keep the `"embedding"`, or the whole `"encoder"` with it, fixed for the run.
+    """
+
+    layerwise_lr_decay: float | None = None
+    slanted_triangular: bool = False
+    gradual_unfreezing: bool = False
+    layer_groups: Sequence[str | Sequence[str]] | None = None
+    freeze: str | None = None
+
+    def __post_init__(self) -> None:
+        decay, groups = self.layerwise_lr_decay, self.layer_groups
+        if decay is not None and not (isinstance(decay, Real) and 0 < float(decay) <= 1):
+            raise ValueError(f"layerwise_lr_decay={decay!r} must be above 0 and at most 1. ULMFiT's is 1/2.6.")
+        if self.freeze not in (None, "embedding", "encoder"):
+            raise ValueError(f'freeze={self.freeze!r} is unknown. Choose "embedding", "encoder" or None.')
+        if groups is not None and (
+            isinstance(groups, str) or not groups or not all(g and all(isinstance(n, str) for n in g) for g in groups)
+        ):
+            raise ValueError(
+                f'layer_groups={groups!r} must list module names from bottom to top, as in ["embed", ["rnn", "head"]].'
+            )

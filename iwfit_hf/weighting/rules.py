@@ -1,0 +1,63 @@
+"""The metrics of Wang et al. 2019, and focal weighting. Each gives one number a row."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class RuleInputs:
+    """What a rule sees of one micro-batch. The tensors are detached, on the CPU, and have one entry a row."""
+
+    losses: Tensor  # in this forward pass
+    labels: Tensor
+    visits: Tensor  # how many earlier losses the row has
+    mean_loss: Tensor  # their mean, or 0
+    loss_std: Tensor  # their std(h), or 0
+    epoch: int  # from 1. On a stream of unknown length this counts steps, and so does `num_epochs`.
+    num_epochs: int
+    label_probs: Tensor | None = None  # the label's probability, on single-label tasks
+
+
+Rule = Callable[[RuleInputs], Tensor]
+
+
+def uniform(rows: RuleInputs) -> Tensor:
+    return torch.ones_like(rows.losses)
+
+
+def loss(rows: RuleInputs) -> Tensor:
+    """The current loss (eq. 4)."""
+    return rows.losses
+
+
+def variance(rows: RuleInputs) -> Tensor:
+    """The spread of the earlier losses (eq. 5)."""
+    return rows.loss_std
+
+
+def hard_mixing(rows: RuleInputs, burn_in_epochs: int | None = None) -> Tensor:
+    """The loss during the burn-in, and the spread after it (eq. 6)."""
+    return rows.losses if rows.epoch <= burn_in(burn_in_epochs, rows.num_epochs) else rows.loss_std
+
+
+def soft_mixing(rows: RuleInputs) -> Tensor:
+    """The loss, blended into the spread as training goes on (eq. 7)."""
+    return torch.lerp(rows.losses, rows.loss_std, (rows.epoch - 1) / max(rows.num_epochs - 1, 1))
+
+
+def focal(rows: RuleInputs, gamma: float = 2.0) -> Tensor:
+    """(1 - p)^gamma (Lin et al. 2017), as a weight: no gradient flows through it."""
+    assert rows.label_probs is not None
+    return (1 - rows.label_probs) ** gamma
+
+
+def burn_in(chosen: int | None, num_epochs: int) -> int:
+    return max(2, num_epochs // 5) if chosen is None else chosen
+
+
+PAPER_RULES: dict[str, Rule] = {rule.__name__: rule for rule in (uniform, loss, variance, hard_mixing, soft_mixing)}
+RULES: dict[str, Rule] = {**PAPER_RULES, "focal": focal}
+HISTORY_RULES = ("variance", "hard_mixing", "soft_mixing")

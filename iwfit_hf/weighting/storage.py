@@ -1,0 +1,59 @@
+"""The loss history's file: safetensors with a format version and a checksum, written atomically."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+FORMAT_VERSION = 1
+PRIVATE_FOLDER = "_iwfit"  # `push_to_hub` skips names that start with an underscore
+FILE_NAME = "loss_history.safetensors"
+
+
+def history_path(folder: str | os.PathLike) -> Path:
+    folder = Path(folder)
+    return folder / FILE_NAME if folder.name == PRIVATE_FOLDER else folder / PRIVATE_FOLDER / FILE_NAME
+
+
+def _checksum(arrays: dict[str, np.ndarray], notes: str) -> str:
+    total = zlib.crc32(notes.encode())
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8), zlib.crc32(name.encode(), total))
+    return str(total)
+
+
+def write(path: Path, arrays: dict[str, np.ndarray], notes: dict[str, Any]) -> None:
+    text = json.dumps(notes, default=str)  # users log all sorts of things
+    metadata = {"format_version": str(FORMAT_VERSION), "notes": text, "crc32": _checksum(arrays, text)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    save_file(arrays, partial, metadata)
+    partial.replace(path)
+
+
+def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no loss history at {path}. Give the output_dir of a finished InstanceWeightedTrainer run, or "
+            "one of its checkpoints."
+        )
+    try:
+        with safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        version = int(metadata["format_version"])
+        if version <= FORMAT_VERSION and metadata["crc32"] != _checksum(arrays, metadata["notes"]):
+            raise ValueError("its checksum does not match")
+    except (SafetensorError, KeyError, ValueError, TypeError) as error:
+        raise ValueError(
+            f"The loss history {path} is damaged ({error}). Use an earlier checkpoint, or delete the file to resume "
+            "with an empty history."
+        ) from error
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}; this code reads up to {FORMAT_VERSION}. Upgrade it.")
+    return arrays, json.loads(metadata["notes"])
