@@ -1,0 +1,1 @@
+"""Users' files, their labels and splits, and the built-in sample."""
