@@ -35,3 +35,11 @@ def train_word_tokenizer(
         split_special_tokens=True,  # a text that says "<pad>" is text
         **special,
     )
+
+
+def extend_vocabulary(tokenizer: PreTrainedTokenizerFast, words: Iterable[str]) -> None:
+    """Give the words that the tokenizer lacks the next ids."""
+    vocabulary = tokenizer.get_vocab()
+    for word in words:
+        vocabulary.setdefault(word, len(vocabulary))
+    tokenizer.backend_tokenizer.model = models.WordLevel(vocabulary, unk_token="<unk>")

@@ -1,0 +1,25 @@
+"""Pre-train on a source, fine-tune on a target with IW-Fit, and save a model folder.
+
+    accelerate launch examples/run_iwfit.py --model_name_or_path lstm --source A --target B --output_dir out
+
+With no arguments it runs offline on a small synthetic sample. `--help` lists the flags, and `iwfit train` is the same.
+"""
+
+from iwfit_hf import InstanceWeightedTrainer, TransferJob
+
+
+def main():
+    # Checks the flags and the output folder, reads and splits the data, and builds the model and its tokenizer.
+    job = TransferJob.from_command_line()
+    job.pretrain()
+
+    # These are the stock Trainer's arguments: add callbacks here, or use a subclass of your own.
+    trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting=job.weighting, finetuning=job.finetuning)
+    accuracy_before = job.test_accuracy(trainer)
+    trainer.train(job.checkpoint)  # ends with the epoch that was best on the validation rows
+
+    job.finish(trainer, accuracy_before)
+
+
+if __name__ == "__main__":
+    main()

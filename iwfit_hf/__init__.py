@@ -1,0 +1,50 @@
+"""Instance-weighted fine-tuning (IW-Fit) and ULMFiT for the Hugging Face Trainer."""
+
+from .data.loading import load_text_dataset
+from .experiments.transfer import TransferJob
+from .experiments.ulmfit import ULMFiTJob
+from .finetuning.config import FineTuningConfig
+from .models import (
+    AWDLSTMConfig,
+    AWDLSTMForCausalLM,
+    AWDLSTMForSequenceClassification,
+    AWDLSTMModel,
+    LSTMConfig,
+    LSTMForSequenceClassification,
+    LSTMModel,
+    TextCNNConfig,
+    TextCNNForSequenceClassification,
+    TextCNNModel,
+)
+from .models.tokenizer import train_word_tokenizer
+from .models.vectors import load_word_vectors
+from .trainer import InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer
+from .weighting.callback import LossHistoryCallback
+from .weighting.config import WeightingConfig
+from .weighting.history import LossHistory
+from .weighting.rules import RuleInputs
+
+__all__ = [
+    "AWDLSTMConfig",
+    "AWDLSTMForCausalLM",
+    "AWDLSTMForSequenceClassification",
+    "AWDLSTMModel",
+    "FineTuningConfig",
+    "InstanceWeightedSeq2SeqTrainer",
+    "InstanceWeightedTrainer",
+    "LSTMConfig",
+    "LSTMForSequenceClassification",
+    "LSTMModel",
+    "LossHistory",
+    "LossHistoryCallback",
+    "RuleInputs",
+    "TextCNNConfig",
+    "TextCNNForSequenceClassification",
+    "TextCNNModel",
+    "TransferJob",
+    "ULMFiTJob",
+    "WeightingConfig",
+    "load_text_dataset",
+    "load_word_vectors",
+    "train_word_tokenizer",
+]

@@ -1,0 +1,1 @@
+"""The commands: a transfer run, a ULMFiT run and prediction."""

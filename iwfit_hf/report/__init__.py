@@ -1,0 +1,1 @@
+"""The table and the page about a run's rows."""

@@ -1,0 +1,58 @@
+"""The rows of a job, kept beside its history so that a report can point back to the user's file."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+
+from ..data.tables import stack
+from ..weighting.losses import rivalry
+from ..weighting.storage import PRIVATE_FOLDER
+
+FORMAT_VERSION = 1
+PREFIX = "iwfit:"  # marks our columns among the user's
+
+
+def standing(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+    """The history's columns, for rows that the final model has seen once."""
+    found = {name: values.numpy() for name, values in rivalry(torch.tensor(logits), torch.tensor(labels)).items()}
+    loss = torch.nn.functional.cross_entropy(
+        torch.tensor(logits).float(), torch.tensor(labels).long(), reduction="none"
+    )
+    return {
+        "mean_loss": loss.numpy(),
+        "mean_margin": found["margin"],
+        "mean_prob": found["label_prob"],
+        "rival_label": found["rival"],
+    }
+
+
+def save_rows(
+    folder: Path, splits: datasets.DatasetDict, label2id: Mapping[str, int], logits: Mapping[str, np.ndarray]
+) -> None:
+    parts = []
+    for name, split in splits.items():
+        rows = split.with_format("arrow")[:].replace_schema_metadata()
+        labels = np.array([label2id[label] for label in split.features["label"].names])[rows["label"].to_numpy()]
+        rows = rows.set_column(rows.column_names.index("label"), "label", pa.array(labels))
+        own = {"split": pa.repeat(name, len(rows)), **(standing(logits[name], labels) if name in logits else {})}
+        for column, values in own.items():
+            rows = rows.append_column(PREFIX + column, pa.array(values))
+        parts.append(rows)
+    table = stack(parts).replace_schema_metadata({"format_version": str(FORMAT_VERSION)})
+    pq.write_table(table, folder / PRIVATE_FOLDER / "rows.parquet")
+
+
+def load_rows(folder: Path) -> pa.Table | None:
+    path = folder / PRIVATE_FOLDER / "rows.parquet"
+    if not path.exists():
+        return None
+    table = pq.read_table(path)
+    version = int(table.schema.metadata[b"format_version"])
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}; this code reads up to {FORMAT_VERSION}. Upgrade it.")
+    return table
