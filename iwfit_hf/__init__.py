@@ -18,6 +18,7 @@ from .models import (
 )
 from .models.tokenizer import train_word_tokenizer
 from .models.vectors import load_word_vectors
+from .report.writing import write_report
 from .trainer import InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer
 from .weighting.callback import LossHistoryCallback
 from .weighting.config import WeightingConfig
@@ -47,4 +48,5 @@ __all__ = [
     "load_text_dataset",
     "load_word_vectors",
     "train_word_tokenizer",
+    "write_report",
 ]

@@ -1,20 +1,39 @@
 """The `iwfit` command."""
 
-import argparse
 import sys
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 
+from .experiments.prediction import predict
 from .experiments.transfer import TransferJob
 from .experiments.ulmfit import ULMFiTJob
+from .messages import plain_errors, say
+from .report.writing import write_report
 
-COMMANDS = {
-    "train": lambda argv: TransferJob.from_command_line(argv).run(),
-    "ulmfit": lambda argv: ULMFiTJob.from_command_line(argv).run(),
-}
+SUMMARY = """Each command has a --help of its own.
+  train    pre-train on a source, then fine-tune on a target with instance weights
+  ulmfit   ULMFiT's three stages
+  predict  label the rows of a file
+  report   a page and a table about a run's rows
+"""
+
+
+def report(argv: Sequence[str]) -> None:
+    parser = ArgumentParser("iwfit report", description="Write a page and a table about a run's rows.")
+    parser.add_argument("folder", help="the run's output_dir")
+    parser.add_argument("--format", choices=["csv", "parquet"], default="csv", help="of the table")
+    given = parser.parse_args(argv)
+    page = write_report(given.folder, table_format=given.format)
+    say(f"Wrote {page} and {page.with_suffix(f'.{given.format}')}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="iwfit", epilog="Each command has a --help of its own.")
-    parser.add_argument("command", choices=list(COMMANDS))
-    COMMANDS[parser.parse_args(words[:1]).command](words[1:])
+    parser = ArgumentParser("iwfit", epilog=SUMMARY, formatter_class=RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=["train", "ulmfit", "predict", "report"])
+    command = parser.parse_args(words[:1]).command
+    with plain_errors():
+        if command in ("train", "ulmfit"):
+            (TransferJob if command == "train" else ULMFiTJob).from_command_line(words[1:]).run()
+        else:
+            (predict if command == "predict" else report)(words[1:])

@@ -289,7 +289,11 @@ class Job:
         if trainer.is_world_process_zero():
             (folder / "all_results.json").write_text(json.dumps(results, indent=1) + "\n")
             save_rows(
-                folder, self._target, self.model.config.label2id, {n: out.predictions for n, out in scored.items()}
+                folder,
+                trainer.loss_history,
+                self._target,
+                self.model.config.label2id,
+                {n: out.predictions for n, out in scored.items()},
             )
         if self.args.push_to_hub:
             trainer.push_to_hub()

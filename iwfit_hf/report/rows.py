@@ -1,5 +1,6 @@
 """The rows of a job, kept beside its history so that a report can point back to the user's file."""
 
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,11 +11,16 @@ import pyarrow.parquet as pq
 import torch
 
 from ..data.tables import stack
+from ..weighting.history import LossHistory
 from ..weighting.losses import rivalry
 from ..weighting.storage import PRIVATE_FOLDER
 
 FORMAT_VERSION = 1
 PREFIX = "iwfit:"  # marks our columns among the user's
+
+
+def _stamp(history: LossHistory) -> str:
+    return str(zlib.crc32(history._arrays["mean_loss"][: len(history)].tobytes()))
 
 
 def standing(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
@@ -32,7 +38,11 @@ def standing(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def save_rows(
-    folder: Path, splits: datasets.DatasetDict, label2id: Mapping[str, int], logits: Mapping[str, np.ndarray]
+    folder: Path,
+    history: LossHistory,
+    splits: datasets.DatasetDict,
+    label2id: Mapping[str, int],
+    logits: Mapping[str, np.ndarray],
 ) -> None:
     parts = []
     for name, split in splits.items():
@@ -43,11 +53,12 @@ def save_rows(
         for column, values in own.items():
             rows = rows.append_column(PREFIX + column, pa.array(values))
         parts.append(rows)
-    table = stack(parts).replace_schema_metadata({"format_version": str(FORMAT_VERSION)})
+    table = stack(parts).replace_schema_metadata({"format_version": str(FORMAT_VERSION), "run": _stamp(history)})
     pq.write_table(table, folder / PRIVATE_FOLDER / "rows.parquet")
 
 
-def load_rows(folder: Path) -> pa.Table | None:
+def load_rows(folder: Path, history: LossHistory) -> pa.Table | None:
+    """None if no job saved rows with this very history: a later run may have used the folder again."""
     path = folder / PRIVATE_FOLDER / "rows.parquet"
     if not path.exists():
         return None
@@ -55,4 +66,4 @@ def load_rows(folder: Path) -> pa.Table | None:
     version = int(table.schema.metadata[b"format_version"])
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}; this code reads up to {FORMAT_VERSION}. Upgrade it.")
-    return table
+    return table if table.schema.metadata[b"run"].decode() == _stamp(history) else None

@@ -1,0 +1,115 @@
+"""`iwfit predict`: each row of a file with its label and probabilities."""
+
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from accelerate import PartialState
+from tqdm.auto import tqdm
+
+from ..data.columns import adopt_columns, find_text_columns, has_text, named_column, read_texts
+from ..data.names import unique_name
+from ..data.options import ReadOptions
+from ..data.sources import read_source
+from ..data.tables import Table, stack
+from ..data.writing import SUFFIXES, write_table
+from ..messages import listing, say
+from . import backbones, flags
+from .encoding import Padder, token_rows
+
+SORTED_TOGETHER = 10_000
+
+
+@torch.inference_mode()
+def _logits(model: Any, tokenizer: Any, columns: list[pa.ChunkedArray], batch_size: int) -> torch.Tensor:
+    """Rows of like length share a batch, and come back in their own order."""
+    logits, pad = torch.empty(len(columns[0]), model.config.num_labels), Padder(tokenizer.pad_token_id)
+    with tqdm(total=len(logits), unit="row") as progress:
+        for start in range(0, len(logits), SORTED_TOGETHER):
+            rows = token_rows(
+                tokenizer, *(column.slice(start, SORTED_TOGETHER).fill_null("").to_pylist() for column in columns)
+            )
+            for places in torch.tensor([len(row["input_ids"]) for row in rows]).argsort().split(batch_size):
+                batch = {name: values.to(model.device) for name, values in pad([rows[n] for n in places]).items()}
+                logits[start + places] = model(**batch).logits.float().cpu()
+                progress.update(len(places))
+    return logits
+
+
+def _answers(logits: torch.Tensor, config: Any) -> dict[str, np.ndarray]:
+    names = np.array([config.id2label[row] for row in range(config.num_labels)], dtype=object)
+    if config.problem_type == "regression" or (config.problem_type is None and len(names) == 1):
+        return {
+            f"predicted_{name}" if len(names) > 1 else "prediction": logits[:, n].numpy()
+            for n, name in enumerate(names)
+        }
+    if config.problem_type == "multi_label_classification":
+        probs = logits.sigmoid().numpy()
+        chosen = np.array(["; ".join(names[row > 0.5]) for row in probs], dtype=object)
+    else:
+        probs = logits.softmax(1).numpy()
+        chosen = names[probs.argmax(1)]
+    return {"predicted_label": chosen, **{f"probability_{name}": probs[:, n] for n, name in enumerate(names)}}
+
+
+def _texts(table: Table, options: ReadOptions, config: Any) -> list[pa.ChunkedArray]:
+    trained = getattr(config, "iwfit_columns", {})
+    options = adopt_columns(
+        table, options, ReadOptions(trained.get("text"), text_pair_column=trained.get("text_pair"))
+    )
+    if trained.get("text_pair") and not options.text_pair_column:
+        raise ValueError(
+            f"The model was trained on pairs of texts. Name {table.file}'s second with --text_pair_column."
+        )
+    names = [find_text_columns(table, options)]
+    if options.text_pair_column:
+        names.append([named_column(table, options.text_pair_column, "--text_pair_column")])
+    say(f"{table.file}: text from {listing(repr(name) for part in names for name in part)}")
+    return [read_texts(table, part) for part in names]
+
+
+def predict(argv: Sequence[str]) -> None:
+    parser = ArgumentParser("iwfit predict", description="Write each row of a file with its label and probabilities.")
+    parser.add_argument("model", help="a model folder or a Hub id")
+    parser.add_argument("file", help="a file, folder or Hub data set")
+    parser.add_argument("--output", help=f"a new {listing(SUFFIXES)} file; by default NAME.predictions.csv")
+    parser.add_argument("--batch_size", type=flags.positive, default=64)
+    parser.add_argument("--max_seq_length", type=flags.positive, help="by default the length used in training")
+    parser.add_argument("--trust_remote_code", action="store_true", help="let a Hub model run its own code")
+    flags.add_reading(parser, labelled=False)
+    given = parser.parse_args(argv)
+    output = Path(given.output or f"{Path(given.file.removesuffix('.gz')).stem}.predictions.csv")
+    if output.suffix not in SUFFIXES or not output.parent.is_dir():
+        raise ValueError(f"--output {output} must end in one of {listing(SUFFIXES)}, in a folder that exists.")
+    if output.exists():
+        raise ValueError(f"{output} exists already. Remove it, or choose another --output.")
+    config = backbones.open_config(given.model, given.trust_remote_code)
+    if not backbones.is_classifier(config):
+        raise ValueError(f"{given.model} is not a trained text classifier. Make one with iwfit train.")
+    options = flags.read_options(given)
+    tables = [table for split in read_source(given.file, options).values() for table in split]
+    texts = [_texts(table, options, config) for table in tables]
+    tokenizer = backbones.open_tokenizer(given.model, config, given.max_seq_length, given.trust_remote_code)
+    model = backbones.open_classifier(given.model, tokenizer, given.trust_remote_code).to(PartialState().device)
+
+    parts = []
+    for table, columns in zip(tables, texts):
+        blank = ~has_text(columns[0]).to_numpy()
+        if blank.any():
+            say(
+                f"{table.file}: {blank.sum():,} rows have no text, and get no label (rows {listing(table.numbers[blank], 5)})"
+            )
+        answers = _answers(_logits(model, tokenizer, columns, given.batch_size), config)
+        added = {name: pa.array(values, mask=blank) for name, values in answers.items()}
+        if len(tables) > 1:
+            added["source_file"] = pa.repeat(table.file, len(blank))
+        rows = table.data
+        for name, values in (added | {"source_row": pa.array(table.numbers)}).items():
+            rows = rows.append_column(unique_name(name, rows.column_names), values)
+        parts.append(rows)
+    write_table(stack(parts), output)
+    say(f"Wrote {sum(map(len, parts)):,} rows to {output}")

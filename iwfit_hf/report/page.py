@@ -1,0 +1,125 @@
+"""The HTML page: a fixed amount of the table, however many rows it has."""
+
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from ..weighting.history import LossHistory
+from .charts import MOST_POINTS, Series, chart
+
+MOST_ROWS, MOST_CLASSES, MATRIX_CLASSES, MOST_CHARACTERS = 1000, 50, 15, 500
+BLUE, ORANGE, GREY, GREEN = "#2563b8", "#d9650d", "#7b8494", "#1d8560"
+
+
+def _logged(log: list[dict], key: str, name: str, colour: str) -> Series:
+    entries = [entry for entry in log if isinstance(entry.get(key), int | float)]
+    return Series(name, [entry.get("epoch", 0) for entry in entries], [entry[key] for entry in entries], colour)
+
+
+def _charts(train: pd.DataFrame, history: LossHistory) -> list[dict]:
+    log = history._notes.get("log_history", [])
+    losses = [
+        ("loss", "training, weighted", GREY),
+        ("plain_loss", "training, plain", BLUE),
+        ("eval_loss", "validation", ORANGE),
+    ]
+    keys = dict.fromkeys(key for entry in log for key in entry if key.startswith("eval_"))
+    scores = [key for key in keys if not key.endswith(("loss", "time", "second"))]
+    curves = [_logged(log, key, key[5:], colour) for key, colour in zip(scores, (ORANGE, BLUE, GREEN, GREY))]
+    quantiles = history.weight_quantiles()
+    epochs, (lowest, low, median, high, highest) = list(quantiles), np.reshape(list(quantiles.values()), (-1, 5)).T
+    bands = [
+        Series("middle 90%", epochs + epochs[::-1], [*lowest, *highest[::-1]], "#cddcf3", "band"),
+        Series("middle half", epochs + epochs[::-1], [*low, *high[::-1]], "#8fb1e3", "band"),
+        Series("median", epochs, median, BLUE),
+    ]
+    shown = train.sample(min(len(train), MOST_POINTS), random_state=0)
+    kinds = [("row", shown, BLUE)]
+    if "disputed" in shown:
+        kinds = [
+            ("label preferred", shown[~shown.disputed], BLUE),
+            ("another preferred", shown[shown.disputed], ORANGE),
+        ]
+    dots = [Series(name, part.loss_std, part.mean_loss, colour, "dots") for name, part, colour in kinds]
+    charts = [
+        chart("Loss", "epoch", "loss", [_logged(log, *one) for one in losses]),
+        chart("Validation scores", "epoch", "score", curves),
+        chart("Weights (their mean is 1)", "epoch", "weight", bands),
+        chart(f"Data map of {len(shown):,} training rows", "spread of the loss", "mean loss", dots),
+    ]
+    return [one for one in charts if one]
+
+
+def _listed(table: pa.Table, places: Any) -> list[dict]:
+    wanted = ["split", "source_file", "source_row", "id", "text", "text_pair", "label", "preferred_label"]
+    wanted += ["error_rank", "mean_loss", "last_weight"]
+    narrow = table.select([name for name in wanted if name in table.column_names])
+    rows = [narrow.slice(place, 1).to_pylist()[0] for place in places]  # `take` would first join a million texts
+    for row in rows:
+        text = " ⏵ ".join(filter(None, [row.get("text"), row.get("text_pair")]))
+        row["text"] = text[:MOST_CHARACTERS] + "…" * (len(text) > MOST_CHARACTERS)
+        row["place"] = f"{row['source_file']}, row {row['source_row']}" if row.get("source_row") else f"id {row['id']}"
+    return rows
+
+
+def _classes(frame: pd.DataFrame, train: pd.DataFrame, labels: list[str]) -> dict[str, Any]:
+    held_out = frame[frame.split != "train"]
+    judged = held_out if len(held_out) else train
+    common = set(train.label.value_counts().index[:MOST_CLASSES])
+    order = [name for name in dict.fromkeys([*labels, *sorted(common)]) if name in common]
+    summary = train.groupby("label").agg(
+        rows=("label", "size"),
+        loss=("mean_loss", "mean"),
+        weight=("last_weight", "mean"),
+        disputed=("disputed", "mean"),
+    )
+    summary["recall"] = 1 - held_out.groupby("label").disputed.mean()
+    pairs = judged.groupby(["label", "preferred_label"]).size()
+    small = len(order) <= MATRIX_CLASSES
+    columns = list(dict.fromkeys([*order, *judged.preferred_label.unique()]))[: 2 * MATRIX_CLASSES]
+    confused = judged[judged.disputed].groupby(["label", "preferred_label"]).size().nlargest(15)
+    return {
+        "classes": summary.loc[order].reset_index().to_dict("records"),
+        "class_count": train.label.nunique(),
+        "judged": "validation and test rows, by the final model"
+        if len(held_out)
+        else "training rows, over the epochs",
+        "matrix_columns": columns,
+        "matrix": [(name, [int(pairs.get((name, other), 0)) for other in columns]) for name in order] if small else [],
+        "confused": list(confused.items()),
+    }
+
+
+def render(table: pa.Table, history: LossHistory, title: str, table_name: str, single_label: bool) -> str:
+    names = ["split", "mean_loss", "loss_std", "last_weight"] + [
+        "label",
+        "preferred_label",
+        "error_rank",
+    ] * single_label
+    frame = table.select(names).to_pandas().dropna(subset=["mean_loss"])
+    if single_label:
+        frame["disputed"] = frame.label != frame.preferred_label
+    train = frame[frame.split == "train"]
+    content = {
+        "title": title,
+        "table_name": table_name,
+        "rule": history._notes.get("rule"),
+        "sizes": frame.groupby("split", sort=False).size().to_dict(),
+        "charts": _charts(train, history),
+        "heaviest": _listed(table, train.last_weight.nlargest(8).index),
+        "lightest": _listed(table, train.last_weight.nsmallest(8).index),
+        "single_label": single_label,
+    }
+    if single_label:
+        # Scores from the history and from the final model are on different scales, so the splits merge by rank.
+        depth = (frame.error_rank - 0.5) / frame.groupby("split").error_rank.transform("max")
+        content |= _classes(frame, train, history._notes.get("labels", []))
+        content |= {"suspects": _listed(table, depth.nsmallest(MOST_ROWS).index), "disputed": train.disputed.mean()}
+    else:
+        content["suspects"] = _listed(table, train.mean_loss.nlargest(MOST_ROWS).index)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(content)

@@ -1,0 +1,66 @@
+"""One table of a run's rows, with their losses and their rank among the likely label errors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..data.names import unique_name
+from ..data.tables import stack
+from ..weighting.history import LossHistory
+from .rows import PREFIX
+
+_MEASURES = ["mean_loss", "loss_std", "mean_margin", "mean_prob", "last_loss", "last_weight", "visits"]
+
+
+def suspicion(rows: pa.Table) -> np.ndarray:
+    """The higher, the likelier that the label is wrong. NaN for a row that was never seen."""
+    return rows[PREFIX + "mean_loss"].to_numpy()
+
+
+def with_history(rows: pa.Table | None, history: LossHistory, texts: Sequence[str] | None) -> pa.Table:
+    """Put the history beside the training rows, which come first in `rows` if there are any."""
+    seen = history.to_dataset().data.table
+    if rows is None:
+        rows = pa.table({PREFIX + "split": pa.repeat("train", len(seen))})
+    train = rows.slice(0, len(seen))
+    added: dict[str, Any] = {
+        PREFIX + name: seen[name] for name in ["id", "rival_label", *_MEASURES] if name in seen.column_names
+    }
+    if "label" in seen.column_names and "label" not in rows.column_names:
+        added["label"] = seen["label"].cast(pa.int64())
+    if texts is not None:
+        if len(texts) != len(seen):
+            raise ValueError(
+                f"There are {len(texts):,} texts for {len(seen):,} training rows. Give one a row, in order."
+            )
+        added["text"] = pa.array(map(str, texts), pa.string(), size=len(texts))
+    train = pa.table(dict(zip(train.column_names, train.columns)) | added)
+    return stack([train, rows.slice(len(seen))])
+
+
+def ranked(rows: pa.Table, labels: list[str]) -> pa.Table:
+    """The table that users get: ours first, with label names, and then their own other columns."""
+    present, splits = rows.column_names, rows[PREFIX + "split"]
+    own: dict[str, Any] = {"split": splits}
+    own |= {name: rows[name] for name in ("source_file", "source_row") if name in present}
+    own["id"] = rows[PREFIX + "id"]
+    own |= {name: rows[name] for name in ("text", "text_pair") if name in present}
+    if PREFIX + "rival_label" in present:
+        label, rival = (rows[name].fill_null(-1).to_numpy() for name in ("label", PREFIX + "rival_label"))
+        names = pa.array(labels + [str(row) for row in range(len(labels), max(label.max(), rival.max()) + 1)])
+        preferred = np.where(rows[PREFIX + "mean_margin"].to_numpy() < 0, rival, label)
+        score, rank = suspicion(rows), np.zeros(len(rows), np.int64)
+        for split in splits.unique():
+            members = np.flatnonzero(pc.equal(splits, split).to_numpy() & ~np.isnan(score))
+            rank[members[np.argsort(-score[members], kind="stable")]] = np.arange(1, len(members) + 1)
+        own["label"] = names.take(pa.array(label, mask=label < 0))
+        own["preferred_label"] = names.take(pa.array(preferred, mask=rank == 0))
+        own["error_rank"], own["error_score"] = pa.array(rank, mask=rank == 0), pa.array(score, mask=rank == 0)
+    own |= {name: rows[PREFIX + name] for name in _MEASURES if PREFIX + name in present}
+    for name in present:
+        if not name.startswith(PREFIX) and name not in ("source_file", "source_row", "text", "text_pair", "label"):
+            own[unique_name(name, list(own))] = rows[name]
+    return pa.table(own)

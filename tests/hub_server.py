@@ -1,0 +1,90 @@
+"""A stand-in for the Hub on loopback, with the routes that the real client uses to push and to download."""
+
+import base64
+import hashlib
+import json
+import re
+from collections import defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+TOKEN = "hf_test"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.blobs, self.commits = defaultdict(dict), {}, defaultdict(list)
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def reply(self, body, status=200, **headers):
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (headers | {"Content_Length": len(body)}).items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def revision(self, repo):
+        return hashlib.sha1(f"{repo} {len(self.server.commits[repo])}".encode()).hexdigest()
+
+    def do_GET(self):
+        path, repos = unquote(urlsplit(self.path).path), self.server.repos
+        if path == "/api/whoami-v2":
+            known = self.headers["Authorization"] == f"Bearer {TOKEN}"
+            return self.reply({"name": "tester"} if known else {"error": "Invalid token"}, 200 if known else 401)
+        if found := re.fullmatch(r"/(\w+/[\w-]+)/resolve/\w+/(.+)", path):
+            content, commit = repos[found[1]].get(found[2]), self.revision(found[1])
+            if content is not None:
+                return self.reply(content, ETag=f'"{hashlib.sha1(content).hexdigest()}"', X_Repo_Commit=commit)
+            return self.reply({}, 404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        if found := re.fullmatch(r"/api/models/(\w+/[\w-]+)/tree/\w+", path):
+            files = repos[found[1]].items()
+            return self.reply([{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files])
+        if found := re.fullmatch(r"/api/models/(\w+/[\w-]+)(/revision/\w+)?", path):
+            siblings = [{"rfilename": name} for name in repos[found[1]]]
+            return self.reply({"id": found[1], "sha": self.revision(found[1]), "siblings": siblings})
+        self.reply({}, 404, X_Error_Code="EntryNotFound")
+
+    def do_POST(self):
+        path, hub = urlsplit(self.path).path, self.server
+        body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        if self.command == "PUT":
+            hub.blobs[path.split("/")[-1]] = body
+        elif path == "/api/repos/create":
+            return self.reply({"url": f"{hub.url}/tester/{json.loads(body)['name']}"})
+        elif "/preupload/" in path:
+            modes = {
+                file["path"]: "lfs" if file["path"].endswith((".safetensors", ".bin")) else "regular"
+                for file in json.loads(body)["files"]
+            }
+            return self.reply(
+                {"files": [{"path": name, "uploadMode": mode, "shouldIgnore": False} for name, mode in modes.items()]}
+            )
+        elif path.endswith("/objects/batch"):
+            objects = json.loads(body)["objects"]
+            return self.reply(
+                {
+                    "objects": [
+                        one | {"actions": {"upload": {"href": f"{hub.url}/lfs/{one['oid']}"}}} for one in objects
+                    ]
+                }
+            )
+        elif found := re.fullmatch(r"/api/models/(.+)/commit/main", path):
+            for line in map(json.loads, body.splitlines()):
+                value = line["value"]
+                if line["key"] in ("file", "lfsFile"):
+                    content = hub.blobs[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
+                    hub.repos[found[1]][value["path"]] = content
+            hub.commits[found[1]].append(set(hub.repos[found[1]]))
+            commit = self.revision(found[1])
+            return self.reply({"commitUrl": f"{hub.url}/{found[1]}/commit/{commit}", "commitOid": commit})
+        self.reply({})
+
+    do_HEAD, do_PUT = do_GET, do_POST

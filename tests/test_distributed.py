@@ -1,0 +1,55 @@
+"""Real processes against one process with the whole batch."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from iwfit_hf import LossHistory
+
+from tests import distributed_worker as worker
+from tests.launching import ENVIRONMENT, launch
+from tests.tiny import assert_same_run, fit
+
+
+def assert_same(found, expected):
+    assert found.pop("ids") == expected["ids"]
+    torch.testing.assert_close(found, {key: expected[key] for key in expected if key != "ids"}, atol=1e-5, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two_processes")
+    launch(worker.__file__, folder, *worker.cases(2), "resumed")
+    return folder
+
+
+@pytest.mark.parametrize("name", worker.cases(1))
+def test_two_processes_equal_one(name, folder, tmp_path):
+    expected = worker.outcome(fit(tmp_path, **worker.cases(1)[name]))
+    for rank in (0, 1):
+        assert_same(torch.load(folder / f"rank-{rank}.pt")[name], expected)
+    assert list(LossHistory.load(folder / name).to_dataset()["visits"]) == expected["history"]["visits"]
+
+
+def test_two_processes_resume_exactly_with_dropout(folder):
+    results = torch.load(folder / "rank-1.pt")
+    del results["resumed"]["loss"], results["unbroken"]["loss"]  # which Trainer averages from the resume on
+    assert_same(results["resumed"], results["unbroken"])
+
+
+def test_two_machines_equal_one_process(tmp_path):
+    launch(worker.__file__, tmp_path, "accumulated", machines=2)
+    expected = worker.outcome(fit(tmp_path / "one", **worker.cases(1)["accumulated"]))
+    for rank in (0, 1):
+        assert_same(torch.load(tmp_path / f"rank-{rank}.pt")["accumulated"], expected)
+
+
+def test_a_killed_run_resumes_from_its_last_complete_checkpoint(tmp_path):
+    killed = subprocess.run([sys.executable, worker.__file__, tmp_path, "killed"], env=os.environ | ENVIRONMENT)
+    assert killed.returncode == -signal.SIGKILL
+    assert (tmp_path / "checkpoint-6/model.safetensors").exists()
+    assert_same_run(worker.with_dropout(tmp_path, resume=True), worker.with_dropout(tmp_path / "unbroken"))

@@ -1,0 +1,80 @@
+"""Push with the real client to a stand-in for the Hub, and load from it in fresh processes."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+from huggingface_hub import ModelCard
+
+from iwfit_hf.data.synthetic import write_sample
+
+from tests import hub_worker
+from tests.hub_server import TOKEN, Hub
+from tests.launching import ENVIRONMENT
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    server = Hub()
+    server.folder = folder = tmp_path_factory.mktemp("hub")
+    lines = write_sample(folder)[1].read_text().splitlines(keepends=True)
+    (folder / "reviews.csv").write_text("".join(lines[:100]))
+
+    def run(step):
+        own = {"HF_ENDPOINT": server.url, "HF_HOME": str(folder / step), "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
+        own |= {"HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
+        subprocess.run(
+            [sys.executable, hub_worker.__file__, step], cwd=folder, env=os.environ | ENVIRONMENT | own, check=True
+        )
+        return json.loads((folder / f"{step}.json").read_text())
+
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    server.run, server.local_outputs = run, run("push")
+    yield server
+    server.shutdown()
+
+
+@pytest.mark.parametrize("step", ["with_package", "without_package"])
+def test_pushed_models_give_the_same_outputs(step, hub):  # transformers 46620
+    assert hub.run(step) == hub.local_outputs
+
+
+@pytest.mark.parametrize("name", hub_worker.CLASSIFIERS)
+def test_nothing_about_single_rows_goes_up_unasked(name, hub):
+    expected = {
+        "README.md",
+        "config.json",
+        "model.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "training_args.bin",
+    }
+    uploaded = {file for file in hub.repos[f"tester/{name}"] if not file.endswith(".py")}
+    assert uploaded == expected | (set() if name == "bert" else {"all_results.json"})
+    assert (hub.folder / name / "_iwfit/loss_history.safetensors").exists()
+
+
+def test_a_checkpoint_that_is_asked_for_has_its_history(hub):
+    assert "last-checkpoint/_iwfit/loss_history.safetensors" in hub.repos["tester/resumable"]
+
+
+def test_a_push_during_training_has_the_models_code(hub):
+    first, *_, last = hub.commits["tester/cnn"]
+    assert last - first == {"README.md", "all_results.json"}
+
+
+def test_the_card_states_the_weighting_the_metrics_and_the_pipeline(hub):
+    bert, lstm, lm = (ModelCard(hub.repos[f"tester/{name}"]["README.md"].decode()) for name in ("bert", "lstm", "lm"))
+    assert [card.data.pipeline_tag for card in (bert, lstm, lm)] == ["text-classification"] * 2 + ["text-generation"]
+    assert "- rule: `loss`\n- epsilon: `0.5`" in bert.text
+    assert "Validation Loss" in bert.text
+    accuracy = json.loads(hub.repos["tester/lstm"]["all_results.json"])["test_accuracy"]
+    assert f"test_accuracy: {accuracy:.4f}" in lstm.text
+
+
+def test_the_job_checks_the_login_before_it_trains(hub):
+    assert "hf auth login" in (hub.folder / "refusal.txt").read_text()
+    assert not (hub.folder / "refused").exists()

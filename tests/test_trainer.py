@@ -1,0 +1,203 @@
+"""The rest of Trainer's features, and subclassing."""
+
+import copy
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils.data import DataLoader
+from transformers import EarlyStoppingCallback, Trainer, default_data_collator
+
+from iwfit_hf import InstanceWeightedTrainer, LSTMConfig, LSTMForSequenceClassification, compatibility
+from iwfit_hf.weighting.losses import RowLossReader
+
+from tests.tiny import assert_same_parameters, assert_same_run, bert, cross_entropy, fit, make, reference, rows
+
+OVERRIDDEN = [
+    name
+    for name, member in vars(InstanceWeightedTrainer).items()
+    if inspect.isfunction(member) and hasattr(Trainer, name)
+]
+
+
+@pytest.mark.parametrize("name", OVERRIDDEN)
+def test_each_override_takes_what_trainer_passes(name):  # transformers 36331, 47688
+    ours, stock = (inspect.signature(getattr(cls, name)) for cls in (InstanceWeightedTrainer, Trainer))
+    named = [p.name for p in ours.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    assert named == list(stock.parameters)[: len(named)]
+    ours.bind(**dict.fromkeys(stock.parameters))
+
+
+def test_every_method_that_calls_super_still_overrides_one():
+    methods = {name: member for name, member in vars(InstanceWeightedTrainer).items() if inspect.isfunction(member)}
+    assert {name for name, member in methods.items() if f"super().{name}(" in inspect.getsource(member)} == set(
+        OVERRIDDEN
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"gradient_checkpointing": True}, {"torch_compile": True, "torch_compile_backend": "aot_eager"}],
+    ids=["checkpointing", "compile"],
+)
+def test_features_that_change_no_result(options, tmp_path):
+    trainer = fit(tmp_path, data=rows(16), batch=4, accumulate=2, **options)
+    assert_same_parameters(trainer, reference(bert(), rows(16))[0])
+
+
+def test_our_models_compile(tmp_path):
+    model = LSTMForSequenceClassification(LSTMConfig(vocab_size=30, hidden_size=4, dropout=0.0, num_labels=3))
+    expected, _ = reference(model, rows(16))
+    assert_same_parameters(fit(tmp_path, model, rows(16), torch_compile=True, torch_compile_backend="eager"), expected)
+
+
+def test_bf16_equals_the_plain_loop_under_autocast(tmp_path):
+    def autocast(model, batch):
+        with torch.autocast("cpu", dtype=torch.bfloat16):
+            return cross_entropy(model, batch)
+
+    expected, _ = reference(bert(), rows(8), epochs=3, row_losses=autocast)
+    assert_same_parameters(fit(tmp_path, data=rows(8), epochs=3, bf16=True), expected, 1e-4)
+
+
+def test_a_gradient_scaler_changes_nothing(tmp_path):
+    """fp16's loss scaling, which Accelerate turns on for GPUs only."""
+    trainer = make(tmp_path, batch=2, accumulate=4, max_grad_norm=0.5)
+    trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+    trainer.accelerator.unscale_gradients = lambda: trainer.accelerator.scaler.unscale_(trainer.optimizer.optimizer)
+    trainer.train()
+    assert_same_run(trainer, fit(tmp_path, max_grad_norm=0.5))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_mixed_precision_on_a_gpu_stays_near_fp32(precision, tmp_path):
+    shared = {"data": rows(16), "learning_rate": 0.01}
+    trainer = fit(tmp_path, batch=4, accumulate=2, use_cpu=False, **{precision: True}, **shared)
+    assert_same_parameters(trainer.model.cpu(), fit(tmp_path, **shared), 2e-2)
+
+
+def test_data_parallel_outputs_hold_no_auxiliary_loss():  # transformers 30445
+    model, batch = bert(), default_data_collator(rows(5))
+    replicas = [
+        model(ids, labels=labels) for ids, labels in zip(batch["input_ids"].chunk(2), batch["labels"].chunk(2))
+    ]
+    gathered = {
+        "loss": torch.stack([one.loss for one in replicas]),
+        "logits": torch.cat([one.logits for one in replicas]),
+    }
+    found, _, auxiliary = RowLossReader(model, ["labels"], 0.0).read(batch, gathered, 5)
+    torch.testing.assert_close(found.losses, cross_entropy(model, rows(5))[0])
+    assert auxiliary is None
+
+
+@pytest.mark.gpu
+def test_data_parallel_equals_one_device(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two devices")
+    trainer = fit(tmp_path, batch=1, use_cpu=False)
+    assert_same_parameters(trainer.model.cpu(), reference(bert(), rows(), batch=torch.cuda.device_count())[0], 1e-3)
+
+
+def lora():
+    return get_peft_model(bert(), LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["query", "value"]))
+
+
+def test_lora_equals_the_plain_loop(tmp_path):
+    assert_same_parameters(fit(tmp_path, lora(), batch=4, accumulate=2), reference(lora(), rows())[0])
+
+
+def test_early_stopping_loads_the_best_lora_model(tmp_path):  # transformers 38130
+    contrary = [row | {"labels": (row["labels"] + 1) % 3} for row in rows()]
+    best = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    trainer = fit(tmp_path, lora(), eval_dataset=contrary, callbacks=[EarlyStoppingCallback(2)], epochs=30, **best)
+    losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(min(losses))
+    assert set(trainer.loss_history.to_dataset()["visits"]) == {len(losses)} != {30}
+
+
+def test_each_trial_of_a_search_starts_afresh(tmp_path):
+    trainer = make(tmp_path, model_init=lambda: bert(), eval_dataset=rows(4))
+    space = lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 0.01, 0.1)}  # noqa: E731
+    best = trainer.hyperparameter_search(space, n_trials=2, backend="optuna")
+    alone = fit(tmp_path / "alone", **best.hyperparameters)
+    assert best.objective == pytest.approx(alone.evaluate(rows(4))["eval_loss"], abs=1e-5)
+    assert (tmp_path / f"run-{best.run_id}/_iwfit").is_dir()
+
+
+def test_a_second_train_starts_a_new_history(tmp_path):
+    trainer = fit(tmp_path)
+    expected = fit(tmp_path, copy.deepcopy(trainer.model))
+    trainer.train()
+    assert_same_run(trainer, expected)
+
+
+def test_a_retry_at_a_smaller_batch_starts_afresh(tmp_path):
+    def cramped(batch):
+        if len(batch) > 7:
+            raise RuntimeError("CUDA out of memory.")
+        return default_data_collator(batch)
+
+    assert_same_run(fit(tmp_path, data_collator=cramped, auto_find_batch_size=True), fit(tmp_path, batch=7))
+
+
+def penalty(model):
+    return 0.1 * model.classifier.weight.square().sum()
+
+
+class Penalising(InstanceWeightedTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        assert inputs.keys() == {"input_ids", "labels"}
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        return (loss + penalty(model), outputs) if return_outputs else loss + penalty(model)
+
+
+def test_a_subclass_may_add_a_term(tmp_path):
+    assert_same_parameters(fit(tmp_path, cls=Penalising), reference(bert(), rows(), penalty=penalty)[0])
+    with pytest.warns(UserWarning, match="subclass's compute_loss adds a term"):
+        make(tmp_path, cls=Penalising, batch=4, accumulate=2).train()
+
+
+def test_a_subclass_may_run_the_model_twice(tmp_path):
+    class Twice(InstanceWeightedTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return (super().compute_loss(*args, **kwargs) + super().compute_loss(*args, **kwargs)) / 2
+
+    assert_same_run(fit(tmp_path, cls=Twice, batch=4, accumulate=2), fit(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ({"compute_loss": lambda self, model, inputs, **_: model(**inputs).loss}, "must call super"),
+        ({"get_train_dataloader": lambda self: DataLoader(rows(), 8, collate_fn=default_data_collator)}, "which rows"),
+        ({"get_cp_size": lambda self: 2}, "needs whole rows"),
+    ],
+)
+def test_a_set_up_that_would_train_unweighted_is_refused(override, message, tmp_path):
+    model = bert()
+    with pytest.raises((ValueError, RuntimeError), match=message):
+        fit(tmp_path, model, cls=type("Custom", (InstanceWeightedTrainer,), override))
+    assert_same_parameters(model, bert(), 0)
+
+
+def test_where_an_engine_owns_the_gradients_the_previous_step_normalises(tmp_path, monkeypatch):
+    engine = SimpleNamespace(is_deepspeed_enabled=True, args=SimpleNamespace(optim="adamw_torch"))
+    owner = compatibility.gradient_owner(engine)
+    monkeypatch.setattr(compatibility, "gradient_owner", lambda _: owner)
+    assert_same_parameters(fit(tmp_path), reference(bert(), rows())[0])  # exact without accumulation
+
+    trainer = make(tmp_path, data=rows(16), weighting=lambda x: x.losses, batch=4, accumulate=2, epochs=1)
+    with pytest.warns(UserWarning, match="DeepSpeed owns the gradients"):
+        trainer.train()
+    model, mean = bert(), None
+    optimizer = torch.optim.SGD(model.parameters(), trainer.args.learning_rate)
+    for batch in (rows(16)[:8], rows(16)[8:]):
+        losses, _ = cross_entropy(model, batch)
+        optimizer.zero_grad()
+        ((losses.detach() * losses).mean() / (mean or losses[:4].mean().item())).backward()
+        optimizer.step()
+        mean = losses.mean().item()
+    assert_same_parameters(trainer, model)

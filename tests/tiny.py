@@ -1,0 +1,128 @@
+"""Tiny models and data, and IW-Fit written out as a plain torch loop to compare with."""
+
+import copy
+import math
+import statistics
+import warnings
+from collections import defaultdict
+
+import torch
+from torch.nn import functional as F
+from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+
+from iwfit_hf import InstanceWeightedTrainer
+
+RATE, VOCAB, LENGTH = 0.3, 30, 6
+
+
+def bert(cls=BertForSequenceClassification, dropout=0.0, **fields):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    drops = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    rest = {"vocab_size": VOCAB, "max_position_embeddings": 16, "initializer_range": 0.3, "num_labels": 3}
+    return cls(BertConfig(**sizes | drops | rest | fields))
+
+
+def rows(count=20, extra=False):
+    generator = torch.Generator().manual_seed(1)
+    ids = torch.randint(1, VOCAB, (count, LENGTH), generator=generator).tolist()
+    data = [{"input_ids": row, "labels": row[0] % 3} for row in ids]
+    return [row | {"key": f"row-é{n}", "w": n % 4 / 2} for n, row in enumerate(data)] if extra else data
+
+
+def arguments(folder, cls=TrainingArguments, batch=8, accumulate=1, epochs=4, **changes):
+    """Plain SGD, since Adam would hide a wrong scale."""
+    settings = {
+        "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": accumulate,
+        "num_train_epochs": epochs,
+        "optim": "sgd",
+        "learning_rate": RATE,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0.0,
+        "train_sampling_strategy": "sequential",
+        "save_strategy": "no",
+        "disable_tqdm": True,
+        "use_cpu": True,
+    }
+    return cls(str(folder), **settings | changes)
+
+
+def make(folder, model=None, data=None, cls=InstanceWeightedTrainer, **options):
+    """Options go to the trainer where it takes them, and else to its arguments."""
+    own = {"weighting", "finetuning", *Trainer.__init__.__code__.co_varnames}
+    for_trainer = {name: options.pop(name) for name in list(options) if name in own}
+    if model is None and "model_init" not in for_trainer:
+        model = bert()
+    return cls(model, arguments(folder, **options), train_dataset=rows() if data is None else data, **for_trainer)
+
+
+def fit(folder, *args, resume=None, **options):
+    trainer = make(folder, *args, **options)
+    with warnings.catch_warnings(action="ignore"):
+        trainer.train(resume)
+    return trainer
+
+
+def assert_same_parameters(first, second, tolerance=1e-5):
+    first, second = (getattr(one, "model", one) if isinstance(one, Trainer) else one for one in (first, second))
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=tolerance, rtol=0)
+
+
+def assert_same_history(first, second):
+    first, second = first.to_dataset().to_dict(), second.to_dataset().to_dict()
+    assert first.pop("id") == second.pop("id")
+    torch.testing.assert_close(first, second, atol=1e-5, rtol=0, equal_nan=True)
+
+
+def assert_same_run(first, second):
+    assert_same_parameters(first, second)
+    assert_same_history(first.loss_history, second.loss_history)
+
+
+def std(losses):
+    if len(losses) < 2:
+        return 0.0
+    var = statistics.pvariance(losses)
+    return math.sqrt(var + var**2 / (len(losses) - 1))
+
+
+def cross_entropy(model, batch):
+    logits = model(input_ids=torch.tensor([row["input_ids"] for row in batch])).logits
+    return F.cross_entropy(logits, torch.tensor([row["labels"] for row in batch]), reduction="none"), [1] * len(batch)
+
+
+def reference(model, data, rule="soft_mixing", batch=8, epochs=4, row_losses=cross_entropy, **options):
+    """Return the trained copy of the model, and each row's losses."""
+    model, history, average = copy.deepcopy(model).train(), defaultdict(list), 1.0
+    low, high = options.get("bounds", (0, math.inf))
+    fixed = options.get("fixed", [1] * len(data))
+    optimizer = torch.optim.SGD(options.get("groups", torch.nn.Module.parameters)(model), RATE)
+    for t in range(1, epochs + 1):
+        beta = 1 - (t - 1) / (epochs - 1) if epochs > 1 else 1
+        for start in range(0, len(data), batch):
+            losses, targets = row_losses(model, data[start : start + batch])
+            metrics, r = [], []
+            for i, (f, n) in enumerate(zip(losses.tolist(), targets), start):
+                spread = std(history[i])
+                metric = {
+                    "uniform": 1,
+                    "loss": f,
+                    "variance": spread,
+                    "hard_mixing": f if t <= options.get("burn_in", 2) else spread,
+                    "soft_mixing": beta * f + (1 - beta) * spread,
+                    "focal": (1 - math.exp(-f)) ** 2,
+                }[rule]
+                epsilon = options.get("epsilon", 0 if rule == "focal" else average)
+                r.append(min(max(metric + epsilon, low), high) * fixed[i] * n)
+                if n:
+                    metrics.append(metric)
+                    history[i].append(f)
+            average = max(0.9 * average + 0.1 * statistics.mean(metrics), 1e-6)
+            optimizer.zero_grad()
+            ((torch.tensor(r) * losses).sum() / (sum(r) or 1) + options.get("penalty", lambda _: 0)(model)).backward()
+            options.get("before_step", lambda *_: None)(
+                optimizer, (t - 1) * math.ceil(len(data) / batch) + start // batch
+            )
+            optimizer.step()
+    return model, history

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from iwfit_hf import LossHistory
+
+from tests.tiny import std
+
+visits = st.tuples(st.integers(0, 4), st.floats(0, 50, width=32))
+
+
+@given(st.lists(st.lists(visits, min_size=1, max_size=8), max_size=6))
+def test_running_statistics_equal_those_of_the_whole_lists(steps):
+    history, expected = LossHistory(5, keep_traces=True), [[] for _ in range(5)]
+    for step in steps:  # in which a row may come up more than once
+        slots, losses = map(np.array, zip(*step))
+        history._record(slots, {"loss": losses, "weight": np.ones(len(step))})
+        for slot, loss in step:
+            expected[slot].append(loss)
+    for row, own in zip(history.to_dataset(), expected):
+        assert row["losses"] == own
+        assert row["loss_std"] == pytest.approx(std(own), abs=1e-9)
+        assert row["mean_loss"] == pytest.approx(np.mean(own) if own else np.nan, nan_ok=True)
+
+
+@given(st.lists(st.tuples(st.integers(1, 3), st.floats(0.01, 1)), min_size=1, max_size=12))
+def test_a_rival_with_most_of_the_probability_is_kept(votes):
+    history = LossHistory(1)
+    for rival, prob in votes:
+        seen = {
+            "loss": 1.0,
+            "weight": 1.0,
+            "label": 0,
+            "margin": prob,
+            "label_prob": 0.0,
+            "rival": rival,
+            "rival_prob": prob,
+        }
+        history._record(np.array([0]), {name: np.array([value]) for name, value in seen.items()})
+    [row] = history.to_dataset()
+    totals = np.bincount(*zip(*votes))
+    assert row["rival_label"] == totals.argmax() or totals.max() < 0.501 * totals.sum()
+    assert row["mean_margin"] == pytest.approx(totals.sum() / len(votes), abs=1e-5)
+
+
+def test_a_row_takes_at_most_64_bytes(tmp_path):
+    LossHistory(100_000).save(tmp_path)
+    assert (tmp_path / "_iwfit/loss_history.safetensors").stat().st_size <= 64 * 100_000

@@ -1,0 +1,84 @@
+"""Bad input is refused before step 1 with its cause, and settings that undo a rule are pointed out."""
+
+import math
+import warnings
+
+import datasets
+import pytest
+
+from iwfit_hf import WeightingConfig
+
+from tests.tiny import make, rows
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"rule": "softmixing"}, 'Did you mean "soft_mixing"'),
+        ({"epsilon": -1}, "epsilon=-1 must be"),
+        ({"focal_gamma": math.nan}, "focal_gamma=nan"),
+        ({"burn_in_epochs": 1.5}, "whole number"),
+        ({"metric_bounds": (2, 1)}, "low <= high"),
+        ({"class_weights": "auto"}, '"balanced"'),
+        ({"class_weights": {"a": -1}}, "class 'a' -1"),
+        ({"weight_column": [1, 2]}, "name of a column"),
+    ],
+)
+def test_the_config_checks_itself(fields, message):
+    with pytest.raises(ValueError, match=message):
+        WeightingConfig(**fields)
+
+
+@pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list])
+@pytest.mark.parametrize(
+    ("fields", "last_row", "message"),
+    [
+        ({"weight_column": "ww"}, {}, 'weight_column="ww" is not in the training set .*Did you mean "w"'),
+        ({"weight_column": "w"}, {"w": -1.0}, "row 19 the weight -1"),
+        ({"weight_column": "w", "id_column": "key"}, {"w": math.nan}, "row 'row-é19' the weight nan"),
+        ({"weight_column": "w"}, {"w": None}, "row 19 the weight nan"),
+        ({"id_column": "key"}, {"key": "row-é3"}, "'row-é3' 2 times"),
+        ({"id_column": "w"}, {}, "integers or strings"),
+        ({"class_weights": [1, 2]}, {}, "2 entries for 3 classes"),
+        ({"class_weights": {"LABEL1": 2}}, {}, 'Did you mean "LABEL_1"'),
+        ({"rule": lambda x: -x.losses}, {}, "gives row 0 the weight -"),
+        ({"rule": lambda x: x.losses.mean()}, {}, "one number a row"),
+        ({}, {"labels": 3}, "Row 19 has the label 3.*0 to 2"),
+    ],
+)
+def test_bad_data_is_refused_before_step_one(wrap, fields, last_row, message, tmp_path):
+    data = rows(extra=True)
+    data[-1] |= last_row
+    trainer = make(tmp_path, data=wrap(data), weighting=WeightingConfig(**fields))
+    with pytest.raises(ValueError, match=message):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_an_empty_training_set_and_a_loss_function_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="missing or empty"):
+        make(tmp_path, data=[]).train()
+    with pytest.raises(ValueError, match="compute_loss_func returns one number"):
+        make(tmp_path, compute_loss_func=lambda *_, **__: 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch": 1}, "training will be unweighted"),
+        ({"weighting": "variance"}, "uniform for the first 2 of 4 epochs"),
+        ({"epochs": 1}, "loss alone"),
+        ({"epochs": 2}, "the second uniformly"),
+        ({"weighting": "hard_mixing", "epochs": 2}, "covers the run"),
+        ({"weighting": WeightingConfig("hard_mixing", burn_in_epochs=1)}, "uniform from epoch 2"),
+    ],
+)
+def test_settings_that_undo_a_rule_are_pointed_out(options, message, tmp_path):
+    with pytest.warns(UserWarning, match=message):
+        make(tmp_path, data=rows(2), **options).train()
+
+
+def test_ordinary_settings_give_no_warning(tmp_path):
+    with warnings.catch_warnings(record=True) as caught:
+        make(tmp_path, batch=1, accumulate=2, data=rows(4), epochs=3).train()
+    assert [str(one.message) for one in caught if "iwfit_hf" in one.filename] == []

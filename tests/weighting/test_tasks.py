@@ -1,0 +1,190 @@
+"""On every task, `uniform` equals stock and soft mixing under accumulation equals the plain loop."""
+
+import pytest
+import torch
+import transformers as tf
+from torch.nn import functional as F
+
+from iwfit_hf import InstanceWeightedSeq2SeqTrainer, WeightingConfig
+
+from tests.tiny import (
+    LENGTH,
+    VOCAB,
+    arguments,
+    assert_same_parameters,
+    assert_same_run,
+    bert,
+    fit,
+    make,
+    reference,
+    rows,
+)
+
+
+def gpt2(cls=tf.GPT2LMHeadModel):
+    torch.manual_seed(0)
+    drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    return cls(tf.GPT2Config(vocab_size=VOCAB, n_embd=8, n_layer=1, n_head=2, initializer_range=0.3, **drops, **ids))
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    return tf.T5ForConditionalGeneration(
+        tf.T5Config(vocab_size=VOCAB, dropout_rate=0.0, decoder_start_token_id=0, **sizes)
+    )
+
+
+def vit():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    return tf.ViTForImageClassification(
+        tf.ViTConfig(image_size=2, patch_size=1, num_channels=1, num_labels=3, **sizes)
+    )
+
+
+def some_tokens(row, classes=VOCAB):
+    """From none to five targets. Position 0 is never one, since stock would count it for GPT-2."""
+    ids = row["input_ids"]
+    return {"labels": [-100] + [token % classes if n < ids[0] % LENGTH else -100 for n, token in enumerate(ids[1:])]}
+
+
+def pixels(row):
+    return {"pixel_values": torch.tensor(row.pop("input_ids")[:4]).view(1, 2, 2) / 15 - 1}
+
+
+TASKS = {
+    "regression": (lambda: bert(num_labels=1), lambda row: {"labels": row["labels"] / 9}),
+    "multi_label": (bert, lambda row: {"labels": [float(token % 2) for token in row["input_ids"][:3]]}),
+    "tokens": (lambda: bert(tf.BertForTokenClassification), lambda row: some_tokens(row, 3)),
+    "masked": (lambda: bert(tf.BertForMaskedLM), some_tokens),
+    "causal": (gpt2, some_tokens),
+    "seq2seq": (t5, some_tokens),
+    "image": (vit, pixels),
+}
+
+
+def task_rows(task):
+    data = rows()
+    for row in data:
+        row.update(TASKS[task][1](row))
+        if task == "regression":
+            row["labels"] /= 3
+    return data
+
+
+def one_row_at_a_time(model, batch):
+    """The model's own loss for each row alone."""
+    losses, counts = [], []
+    for row in batch:
+        inputs = tf.default_data_collator([row])
+        counts.append(1 if inputs["labels"].is_floating_point() else int((inputs["labels"] != -100).sum()))
+        losses.append(model(**inputs).loss if counts[-1] else torch.tensor(0.0))
+    return torch.stack(losses), counts
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_uniform_equals_stock(task, tmp_path):
+    build, gentle = TASKS[task][0], {"learning_rate": 0.05, "epochs": 2}
+    ours = fit(tmp_path, build(), task_rows(task), weighting="uniform", **gentle)
+    assert_same_parameters(ours, fit(tmp_path, build(), task_rows(task), cls=tf.Trainer, **gentle), 1e-6)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_soft_mixing_equals_the_plain_loop(task, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.tiny.RATE", 0.03)
+    build, data = TASKS[task][0], task_rows(task)
+    expected, losses = reference(build(), data, row_losses=one_row_at_a_time)
+    trainer = fit(tmp_path, build(), data, batch=2, accumulate=4)
+    assert_same_parameters(trainer, expected)
+    assert list(trainer.loss_history.to_dataset()["visits"]) == [len(losses[row]) for row in range(len(data))]
+
+
+def test_label_smoothing_of_a_language_model_equals_stock(tmp_path):
+    shared = {"data": task_rows("causal"), "label_smoothing_factor": 0.1, "learning_rate": 0.05}
+    assert_same_parameters(
+        fit(tmp_path, gpt2(), weighting="uniform", **shared), fit(tmp_path, gpt2(), cls=tf.Trainer, **shared)
+    )
+
+
+def test_a_collator_that_joins_rows_equals_separate_rows(tmp_path):
+    def llama():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        return tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=VOCAB, initializer_range=0.3, **sizes))
+
+    shared = {"data": [row | {"labels": row["input_ids"]} for row in rows()], "learning_rate": 0.05}
+    joined = fit(tmp_path, llama(), data_collator=tf.DataCollatorWithFlattening(), **shared)
+    assert_same_run(joined, fit(tmp_path, llama(), **shared))
+
+
+def test_seq2seq_generates_as_stock_does(tmp_path):
+    outputs = []
+    for cls, options in [(tf.Seq2SeqTrainer, {}), (InstanceWeightedSeq2SeqTrainer, {"weighting": "uniform"})]:
+        args = arguments(
+            tmp_path, tf.Seq2SeqTrainingArguments, epochs=1, predict_with_generate=True, generation_max_length=5
+        )
+        trainer = cls(t5(), args, train_dataset=task_rows("seq2seq"), **options)
+        trainer.train()
+        outputs.append(trainer.predict(task_rows("seq2seq")))
+    assert outputs[1].predictions.tolist() == outputs[0].predictions.tolist()
+    assert outputs[1].metrics["test_loss"] == pytest.approx(outputs[0].metrics["test_loss"])
+
+
+@pytest.mark.parametrize("task", ["regression", "multi_label", "tokens", "causal"])
+@pytest.mark.parametrize("config", [WeightingConfig("focal"), WeightingConfig(class_weights=[1, 2, 3])])
+def test_settings_for_classes_are_refused_elsewhere(task, config, tmp_path):
+    with pytest.raises(ValueError, match="needs one class a row"):
+        fit(tmp_path, TASKS[task][0](), task_rows(task), weighting=config)
+
+
+def test_an_unsupported_task_is_refused(tmp_path):
+    data = [{"input_ids": row["input_ids"], "start_positions": 1, "end_positions": 2} for row in rows()]
+    with pytest.raises(ValueError, match='no "labels" tensor.*stock Trainer'):
+        fit(tmp_path, bert(tf.BertForQuestionAnswering), data)
+
+
+def penalty(model):
+    return 0.1 * model.classifier.weight.square().sum()
+
+
+class Penalised(tf.BertForSequenceClassification):
+    def forward(self, input_ids, labels=None):
+        output = super().forward(input_ids, labels=labels)
+        return output if labels is None else (output.loss + penalty(self), output.logits)
+
+
+def test_an_auxiliary_loss_is_added_unweighted(tmp_path):
+    trainer = make(tmp_path, bert(Penalised))
+    with pytest.warns(UserWarning, match="auxiliary loss, and added unweighted"):
+        trainer.train()
+    assert_same_parameters(trainer, reference(bert(), rows(), penalty=penalty)[0])
+
+
+def test_with_accumulation_it_warns_and_uniform_stays_exact(tmp_path):
+    trainer = make(tmp_path, bert(Penalised), weighting="uniform", batch=3, accumulate=3)
+    with pytest.warns(UserWarning, match="previous step's mean weight"):
+        trainer.train()
+    assert_same_parameters(trainer, reference(bert(), rows(), "uniform", batch=9, penalty=penalty)[0])
+
+
+def test_a_mixture_of_experts_keeps_its_router_loss(tmp_path):
+    def mixtral():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+        router = {"output_router_logits": True, "router_aux_loss_coef": 0.5, "num_local_experts": 4}
+        return tf.MixtralForCausalLM(tf.MixtralConfig(vocab_size=VOCAB, intermediate_size=8, **sizes, **router))
+
+    ours = fit(tmp_path, mixtral(), task_rows("causal"), weighting="uniform", epochs=1)
+    assert_same_parameters(ours, fit(tmp_path, mixtral(), task_rows("causal"), cls=tf.Trainer, epochs=1))
+
+
+def test_a_loss_of_the_models_own_is_refused(tmp_path):
+    class Halved(torch.nn.Embedding):
+        def forward(self, input_ids, labels):
+            logits = super().forward(input_ids).mean(1)
+            return {"loss": F.cross_entropy(logits, labels) / 2, "logits": logits}
+
+    with pytest.raises(ValueError, match="a loss of its own"):
+        fit(tmp_path, Halved(VOCAB, 3))
