@@ -85,7 +85,7 @@ def find_layout(sample: list[Row], options: ReadOptions) -> Layout:
             raise ValueError(f"Row {options.header} is empty or far down. Set {options.flag('header')} to the header.")
         has_header = True
     if not has_header and (
-        options.header == 0 or start and usual <= 2 and rows[start][0] == start + 1 and _prose(rows[0][1])
+        options.header == 0 or (start and usual <= 2 and rows[start][0] == start + 1 and _prose(rows[0][1]))
     ):
         start = 0  # rows that lack a label, rather than titles
 

@@ -66,7 +66,8 @@ def stack(parts: list[pa.Table]) -> pa.Table:
     """Join tables without copying them. A column whose types disagree becomes text."""
     for name in {name for part in parts for name in part.column_names}:
         kinds = {part[name].type for part in parts if name in part.column_names} - {pa.null()}
-        if len(kinds) > 1 and kinds not in ({pa.int64(), pa.float64()}, {pa.string(), pa.large_string()}):
+        numeric = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
+        if len(kinds) > 1 and not numeric and kinds != {pa.string(), pa.large_string()}:
             parts = [
                 part.set_column(
                     part.column_names.index(name), name, pa.array(map(as_text, part[name].to_pylist()), pa.string())

@@ -52,7 +52,7 @@ def checked_renames(label_map: dict[str, str], earlier: list[str], target: list[
     old, new = ({label_key(name): name for name in names} for names in (earlier, target))
     renames = {}
     for left, right in label_map.items():
-        if label_key(left) not in old and label_key(right) in old:
+        if label_key(left) in new.keys() - old.keys() and label_key(right) in old:
             left, right = right, left
         for name, known, owner in [(left, old, "the source or the model"), (right, new, "the target")]:
             if label_key(name) not in known:

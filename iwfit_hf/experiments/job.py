@@ -259,7 +259,9 @@ class Job:
 
     def test_accuracy(self, trainer: InstanceWeightedTrainer) -> float:
         """For the summary only: no choice depends on it."""
-        return trainer.predict(self._test_rows).metrics["test_accuracy"]
+        accuracy = trainer.predict(self._test_rows).metrics["test_accuracy"]
+        vars(trainer).pop("model_preparation_time", None)  # it would join every later log, and can break the card
+        return accuracy
 
     def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
         """Score the chosen epoch, save the model folder, push it if asked, and print a summary."""
@@ -286,19 +288,14 @@ class Job:
         }
         trainer.log({name: results[name] for name in ("test_accuracy", "test_macro_f1", "test_loss")})
         folder = Path(self.args.output_dir)
+        trainer.save_model(_internal_call=True)  # which does not push
         if trainer.is_world_process_zero():
+            logits = {name: output.predictions for name, output in scored.items()}
+            save_rows(folder, trainer.loss_history, self._target, self.model.config.label2id, logits)
             (folder / "all_results.json").write_text(json.dumps(results, indent=1) + "\n")
-            save_rows(
-                folder,
-                trainer.loss_history,
-                self._target,
-                self.model.config.label2id,
-                {n: out.predictions for n, out in scored.items()},
-            )
         if self.args.push_to_hub:
             trainer.push_to_hub()
         else:
-            trainer.save_model()
             trainer.create_model_card()
         self._summarise(folder)
         return results

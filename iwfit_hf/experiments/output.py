@@ -28,6 +28,13 @@ def check_output(args: TrainingArguments) -> None:
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"--output_dir {folder} is a file. Name a folder.")
     if args.resume_from_checkpoint:
+        # Results are written last. A pushed run has a config in its folder while it is still training.
+        foreign = (folder / "config.json").exists() and not any(folder.glob("checkpoint-*"))
+        if foreign or (folder / "all_results.json").exists():
+            raise ValueError(
+                f"--output_dir {folder} already holds a finished model, so there is nothing to resume. To train it "
+                "further, pass it as --model_name_or_path with another --output_dir."
+            )
         if str(args.resume_from_checkpoint).lower() != "true" and not Path(args.resume_from_checkpoint).is_dir():
             raise ValueError(f'--resume_from_checkpoint {args.resume_from_checkpoint} must be a checkpoint or "true".')
     elif found := next((path for name in _MODEL_FILES for path in folder.glob(name)), None):

@@ -56,7 +56,7 @@ def _charts(train: pd.DataFrame, history: LossHistory) -> list[dict]:
 
 def _listed(table: pa.Table, places: Any) -> list[dict]:
     wanted = ["split", "source_file", "source_row", "id", "text", "text_pair", "label", "preferred_label"]
-    wanted += ["error_rank", "mean_loss", "last_weight"]
+    wanted += ["error_rank", "error_score", "mean_loss", "last_weight"]
     narrow = table.select([name for name in wanted if name in table.column_names])
     rows = [narrow.slice(place, 1).to_pylist()[0] for place in places]  # `take` would first join a million texts
     for row in rows:

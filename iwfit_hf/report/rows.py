@@ -31,6 +31,7 @@ def standing(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     )
     return {
         "mean_loss": loss.numpy(),
+        "early_loss": loss.numpy(),
         "mean_margin": found["margin"],
         "mean_prob": found["label_prob"],
         "rival_label": found["rival"],

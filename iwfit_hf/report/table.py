@@ -15,11 +15,6 @@ from .rows import PREFIX
 _MEASURES = ["mean_loss", "loss_std", "mean_margin", "mean_prob", "last_loss", "last_weight", "visits"]
 
 
-def suspicion(rows: pa.Table) -> np.ndarray:
-    """The higher, the likelier that the label is wrong. NaN for a row that was never seen."""
-    return rows[PREFIX + "mean_loss"].to_numpy()
-
-
 def with_history(rows: pa.Table | None, history: LossHistory, texts: Sequence[str] | None) -> pa.Table:
     """Put the history beside the training rows, which come first in `rows` if there are any."""
     seen = history.to_dataset().data.table
@@ -27,7 +22,9 @@ def with_history(rows: pa.Table | None, history: LossHistory, texts: Sequence[st
         rows = pa.table({PREFIX + "split": pa.repeat("train", len(seen))})
     train = rows.slice(0, len(seen))
     added: dict[str, Any] = {
-        PREFIX + name: seen[name] for name in ["id", "rival_label", *_MEASURES] if name in seen.column_names
+        PREFIX + name: seen[name]
+        for name in ["id", "rival_label", "early_loss", *_MEASURES]
+        if name in seen.column_names
     }
     if "label" in seen.column_names and "label" not in rows.column_names:
         added["label"] = seen["label"].cast(pa.int64())
@@ -52,7 +49,8 @@ def ranked(rows: pa.Table, labels: list[str]) -> pa.Table:
         label, rival = (rows[name].fill_null(-1).to_numpy() for name in ("label", PREFIX + "rival_label"))
         names = pa.array(labels + [str(row) for row in range(len(labels), max(label.max(), rival.max()) + 1)])
         preferred = np.where(rows[PREFIX + "mean_margin"].to_numpy() < 0, rival, label)
-        score, rank = suspicion(rows), np.zeros(len(rows), np.int64)
+        # Early visits tell best, since a model learns wrong labels by heart later. Margins ranked worse than losses.
+        score, rank = rows[PREFIX + "early_loss"].to_numpy(), np.zeros(len(rows), np.int64)
         for split in splits.unique():
             members = np.flatnonzero(pc.equal(splits, split).to_numpy() & ~np.isnan(score))
             rank[members[np.argsort(-score[members], kind="stable")]] = np.arange(1, len(members) + 1)

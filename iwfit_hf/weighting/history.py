@@ -16,6 +16,7 @@ _FIELDS: dict[str, tuple[type, float]] = {
     "visits": (np.int32, 0),
     "mean_loss": (np.float64, 0),
     "m2": (np.float64, 0),  # Welford's sum of squared deviations
+    "early_loss": (np.float32, 0),  # a mean in which each visit counts half as much as the one before
     "last_loss": (np.float32, np.nan),
     "last_weight": (np.float32, np.nan),
     "label": (np.int32, -1),
@@ -59,6 +60,7 @@ class LossHistory:
             "visits": own["visits"].copy(),  # Arrow would share the memory that training goes on changing
             "mean_loss": np.where(seen, own["mean_loss"], np.nan),
             "loss_std": spread(own["m2"], own["visits"]),
+            "early_loss": np.where(seen, own["early_loss"], np.nan),
             "last_loss": own["last_loss"].copy(),
             "last_weight": own["last_weight"].copy(),
         }
@@ -160,6 +162,7 @@ class LossHistory:
         visits, deviation = own["visits"][at], rows["loss"] - own["mean_loss"][at]
         own["mean_loss"][at] += deviation / visits
         own["m2"][at] += deviation**2 * (visits - 1) / visits
+        own["early_loss"][at] += (rows["loss"] - own["early_loss"][at]) * 0.5**visits / (1 - 0.5**visits)
         own["last_loss"][at], own["last_weight"][at] = rows["loss"], rows["weight"]
         if "label" not in rows:
             return

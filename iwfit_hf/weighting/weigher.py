@@ -11,9 +11,9 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..epochs import steps_per_epoch
 from ..messages import warn
 from . import advice, columns
-from ..epochs import steps_per_epoch
 from .callback import LossHistoryCallback
 from .config import WeightingConfig
 from .losses import RowLosses, RowLossReader, Task, rivalry

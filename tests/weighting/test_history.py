@@ -21,6 +21,8 @@ def test_running_statistics_equal_those_of_the_whole_lists(steps):
     for row, own in zip(history.to_dataset(), expected):
         assert row["losses"] == own
         assert row["loss_std"] == pytest.approx(std(own), abs=1e-9)
+        early = np.average(own, weights=0.5 ** np.arange(len(own))) if own else np.nan
+        assert row["early_loss"] == pytest.approx(early, abs=1e-4, nan_ok=True)
         assert row["mean_loss"] == pytest.approx(np.mean(own) if own else np.nan, nan_ok=True)
 
 
