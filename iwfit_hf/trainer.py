@@ -47,6 +47,8 @@ class InstanceWeightedTrainer(Trainer):
         trainer.loss_history.to_dataset()
     """
 
+    lr_scheduler: Any
+
     def __init__(
         self,
         *args: Any,
@@ -67,6 +69,8 @@ class InstanceWeightedTrainer(Trainer):
         self._keeper = self.pop_callback(LossHistoryCallback) or LossHistoryCallback()
         self._weigher: Weigher | None = None
         self._tagging: rows.TaggingCollator | None = None
+        self._own_share: Tensor | None = None  # what training_step returns, unless a subclass adds to the loss
+        self._slanted: LambdaLR | None = None
         self._saved: tuple[int, str] | None = None
         self.add_callback(self._keeper)
 
@@ -128,10 +132,10 @@ class InstanceWeightedTrainer(Trainer):
     def _run_epoch(self, **kwargs: Any) -> None:
         self._require_finetuning_applied()
         super()._run_epoch(**kwargs)
-        if self._saved and self._saved[0] == self.state.global_step and not self.args.save_only_model:
-            # A step checkpoint precedes the epoch's evaluation, which draws a random number that a resume would not.
-            if Path(self._saved[1]).is_dir() and self.args.eval_strategy == "epoch" != self.args.save_strategy:
-                self._save_rng_state(self._saved[1])
+        # A step checkpoint precedes the epoch's evaluation, which draws a random number that a resume would not.
+        late = self.args.eval_strategy == "epoch" and self.args.save_strategy == "steps"
+        if late and self._saved and self._saved[0] == self.state.global_step and not self.args.save_only_model:
+            self._save_rng_state(self._saved[1])
 
     # Rows
 
@@ -211,9 +215,14 @@ class InstanceWeightedTrainer(Trainer):
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         self._own_share = None
         share = super().training_step(model, inputs, num_items_in_batch)
-        accumulating = self._weigher and self._own_share is not None and len(self._weigher.window) > 1
-        if accumulating and not torch.isclose(share, self._own_share.to(share), equal_nan=True):
-            self._weigher.obstacle = "The subclass's compute_loss adds a term that shares the gradients"
+        weigher, own = self._weigher, self._own_share
+        if (
+            weigher
+            and len(weigher.window) > 1
+            and own is not None
+            and not share.isclose(own.to(share), equal_nan=True)
+        ):
+            weigher.obstacle = "The subclass's compute_loss adds a term that shares the gradients"
         return share
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -239,11 +248,9 @@ class InstanceWeightedTrainer(Trainer):
 
     def _require_finetuning_applied(self) -> None:
         unsplit = self.finetuning.layerwise_lr_decay and "depth" not in self.optimizer.param_groups[0]
-        if unsplit or (
-            self.finetuning.slanted_triangular and self.lr_scheduler is not getattr(self, "_slanted", None)
-        ):
+        if unsplit or (self.finetuning.slanted_triangular and self.lr_scheduler is not self._slanted):
             raise ValueError(
-                "The optimizer or the scheduler was built elsewhere, so the FineTuningConfig's rates would be ignored. "
+                "The optimizer or the scheduler was built elsewhere, so FineTuningConfig's rates would be ignored. "
                 "Call super().create_optimizer() and super().create_scheduler(), or turn those settings off."
             )
 

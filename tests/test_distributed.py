@@ -17,7 +17,9 @@ from tests.tiny import assert_same_run, fit
 
 def assert_same(found, expected):
     assert found.pop("ids") == expected["ids"]
-    torch.testing.assert_close(found, {key: expected[key] for key in expected if key != "ids"}, atol=1e-5, rtol=0)
+    torch.testing.assert_close(
+        found, {key: expected[key] for key in expected if key != "ids"}, atol=1e-5, rtol=0, equal_nan=True
+    )
 
 
 @pytest.fixture(scope="module")

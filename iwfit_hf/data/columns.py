@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -47,7 +48,7 @@ def named_column(table: Table, wanted: str, flag: str) -> str:
 def adopt_columns(table: Table, options: ReadOptions, fallback: ReadOptions | None) -> ReadOptions:
     """Fill the columns that `options` leaves open with those of `fallback` that the table has."""
     for role in ("text_column", "text_pair_column", "label_column"):
-        offered = getattr(fallback, role, None)
+        offered: Any = getattr(fallback, role, None)
         names = [offered] if isinstance(offered, str) else offered
         if names and getattr(options, role) is None and all(match_column(table, name) for name in names):
             options = replace(options, **{role: offered})

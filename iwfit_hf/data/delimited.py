@@ -10,7 +10,7 @@ from itertools import dropwhile, islice
 from . import limits
 from .grids import SAMPLE_ROWS, Layout, Row, extent, find_layout
 from .labels import as_number, label_key
-from .names import TEXT_NAMES, plain_name
+from .names import LABEL_NAMES, TEXT_NAMES, plain_name
 from .options import ReadOptions
 
 NO_SEPARATOR = "\x1f"
@@ -22,15 +22,19 @@ def _split(lines: Iterable[str], separator: str, **dialect: object) -> Iterator[
     return ([cell.strip() for cell in cells] for cells in reader)
 
 
+def _one_named_column(lines: list[str]) -> bool:
+    """A first line such as "Reviews" heads a column of texts, unless it is a title above a real header."""
+    below = [re.split(r"[\t;|,]", line) for line in lines[1:5]]
+    header_below = any(len(cells) > 1 and {*map(plain_name, cells)} & (TEXT_NAMES | LABEL_NAMES) for cells in below)
+    return plain_name(lines[0]) in TEXT_NAMES and lines[0].strip()[-1].isalpha() and not header_below
+
+
 def guess_separator(head: list[str], suffix: str) -> str:
     """The one that cuts the most rows into equally many cells. `csv.Sniffer` is misled by prose."""
     lines = [line for line in head if line.strip()]
-    if not lines or (
-        plain_name(lines[0]) in TEXT_NAMES and not any(plain_name(x.split(",")[0]) in TEXT_NAMES for x in lines[1:5])
-    ):
-        if not any(sep in line for line in lines[1:5] for sep in "\t;"):
-            return NO_SEPARATOR
-    scores = {}
+    if not lines or _one_named_column(lines):
+        return NO_SEPARATOR
+    scores: dict[str, float] = {}
     for separator in "\t;|,":
         for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE):
             widths = [len(cells) for cells in _split(lines, separator, quoting=quoting)]

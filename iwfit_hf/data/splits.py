@@ -50,9 +50,8 @@ def complete_splits(splits: datasets.DatasetDict, wanted: list[str], seed: int) 
                 f"{len(train)} rows of {len(set(labels))} classes are too few to cut out a {name} split. Add rows."
             )
         result[name] = train.select(rows)
-    say(
-        f"Cut out of the training rows, stratified, with seed {seed}: {listing(f'{n} {len(result[n]):,}' for n in missing)}"
-    )
+    cut = listing(f"{len(result[name]):,} {name}" for name in missing)
+    say(f"Cut {cut} rows out of the training rows, stratified, with seed {seed}")
     return result
 
 

@@ -46,8 +46,9 @@ def add_reading(parser: ArgumentParser, prefix: str = "", labelled: bool = True)
 
 
 def read_options(flags: Namespace, prefix: str = "") -> ReadOptions:
-    given = {field.name: getattr(flags, prefix + field.name, None) for field in fields(ReadOptions)}
-    return ReadOptions(**given | {"flag_prefix": prefix})
+    given: dict[str, Any] = {field.name: getattr(flags, prefix + field.name, None) for field in fields(ReadOptions)}
+    given.update(flag_prefix=prefix, prose=False)
+    return ReadOptions(**given)
 
 
 def add_target(parser: ArgumentParser) -> None:
@@ -109,11 +110,11 @@ def _class_weights(words: list[str] | None) -> Any:
 
 
 def weighting_config(flags: Namespace) -> WeightingConfig:
-    given = {field.name: getattr(flags, field.name) for field in fields(WeightingConfig)}
+    given: dict[str, Any] = {field.name: getattr(flags, field.name) for field in fields(WeightingConfig)}
     return WeightingConfig(**given | {"class_weights": _class_weights(flags.class_weights)})
 
 
 def finetuning_config(flags: Namespace) -> FineTuningConfig:
-    given = {field.name: getattr(flags, field.name) for field in fields(FineTuningConfig)}
-    groups = flags.layer_groups and [group.split(",") for group in flags.layer_groups]
-    return FineTuningConfig(**given | {"layer_groups": groups})
+    given: dict[str, Any] = {field.name: getattr(flags, field.name) for field in fields(FineTuningConfig)}
+    given["layer_groups"] = flags.layer_groups and [group.split(",") for group in flags.layer_groups]
+    return FineTuningConfig(**given)

@@ -7,6 +7,7 @@ import shutil
 import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
@@ -178,7 +179,8 @@ class Job:
             by_key = {label_key(name): name for name in names}
             if unknown := [label for label in weights if label_key(label) not in by_key]:
                 raise ValueError(
-                    f"--class_weights names {unknown[0]!r}, not one of {listing(names)}.{suggestion(unknown[0], names)}"
+                    f"--class_weights names {unknown[0]!r}, not one of {listing(names)}."
+                    + suggestion(unknown[0], names)
                 )
             self.weighting.class_weights = {by_key[label_key(label)]: weight for label, weight in weights.items()}
         check_schedule(self.args, self.finetuning)
@@ -259,8 +261,10 @@ class Job:
 
     def test_accuracy(self, trainer: InstanceWeightedTrainer) -> float:
         """For the summary only: no choice depends on it."""
-        accuracy = trainer.predict(self._test_rows).metrics["test_accuracy"]
-        vars(trainer).pop("model_preparation_time", None)  # it would join every later log, and can break the card
+        with torch.random.fork_rng(devices=[]):  # a data loader draws a number, which would change later dropout
+            accuracy = trainer.predict(self._test_rows).metrics["test_accuracy"]
+        with suppress(AttributeError):
+            del trainer.model_preparation_time  # it would join every later log, and can break the card
         return accuracy
 
     def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
@@ -310,7 +314,5 @@ class Job:
         say(
             f"Macro F1 is {results['test_macro_f1']:.3f}. The model is that of epoch {results['best_epoch']:g}, {how}."
         )
-        say(
-            f"Use it:     pipeline('text-classification', model={str(folder)!r})(texts, truncation=True), after import iwfit_hf"
-        )
+        say(f"To use it:  import iwfit_hf; pipeline('text-classification', {str(folder)!r})(texts, truncation=True)")
         say(f"Its rows:   iwfit report {shlex.quote(str(folder))}")

@@ -100,9 +100,8 @@ def predict(argv: Sequence[str]) -> None:
     for table, columns in zip(tables, texts):
         blank = ~has_text(columns[0]).to_numpy()
         if blank.any():
-            say(
-                f"{table.file}: {blank.sum():,} rows have no text, and get no label (rows {listing(table.numbers[blank], 5)})"
-            )
+            where = listing(table.numbers[blank], most=5)
+            say(f"{table.file}: {blank.sum():,} rows have no text, and get no label (rows {where})")
         answers = _answers(_logits(model, tokenizer, columns, given.batch_size), config)
         added = {name: pa.array(values, mask=blank) for name, values in answers.items()}
         if len(tables) > 1:

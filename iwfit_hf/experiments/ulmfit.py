@@ -160,32 +160,31 @@ class ULMFiTJob(Job):
     def _language_stage(
         self, stage: str, texts: tuple[list[str], list[str]], epochs: float, rate: float, dropout: float | None
     ) -> None:
-        streams = [token_stream(self.tokenizer, part) for part in texts]
-        for number, model in enumerate(self._language_models):
-            folder = self._stage_folder(stage) / ("backward" * number)
+        flags = self._flags
+        train, held_out = (token_stream(self.tokenizer, part) for part in texts)
+        pretrained = flags.model_name_or_path or (stage == "target" and self._corpus)
+        settings = {
+            "num_train_epochs": epochs,
+            "learning_rate": rate,
+            "per_device_train_batch_size": flags.lm_batch_size,
+        }
+        for backward, model in enumerate(self._language_models):
+            folder = self._stage_folder(stage) / ("backward" * backward)
             if self._finished(folder):
-                self._language_models[number] = type(model).from_pretrained(folder)
+                self._language_models[backward] = type(model).from_pretrained(folder)
             else:
-                say(f"Training the {'backward ' * number}language model on {len(streams[0]):,} tokens of {stage} text")
-                model.config.dropout_multiplier = dropout
-                args = self._stage_args(
-                    folder,
-                    num_train_epochs=epochs,
-                    learning_rate=rate,
-                    per_device_train_batch_size=self._flags.lm_batch_size,
-                )
-                tuned = self._flags.model_name_or_path or (stage == "target" and self._corpus)
-                if not tuned:
-                    start_from_unigram(model, streams[0])
-                decay = (
-                    default_decay(len(find_layer_groups(model))) if tuned and not self._flags.layer_groups else None
-                )
-                trainer, metrics = train_language_model(model, self.tokenizer, *streams, args, decay)
-                say(
-                    f"Validation perplexity {metrics['perplexity']:.1f}; a unigram model's is {metrics['unigram_perplexity']:.1f}"
-                )
-                self._save_stage(trainer, metrics)
-            self._read_stage(folder, f"{stage}{'_backward' * number}_lm")
+                say(f"Training the {'backward ' * backward}language model on {len(train):,} tokens of {stage} text")
+                if isinstance(model, AWDLSTMForCausalLM):
+                    model.config.dropout_multiplier = dropout
+                if not pretrained:
+                    start_from_unigram(model, train)
+                # --layer_groups names the classifier's modules, which a language model need not have.
+                decay = default_decay(len(find_layer_groups(model))) if pretrained and not flags.layer_groups else None
+                args = self._stage_args(folder, **settings)
+                trainer, found = train_language_model(model, self.tokenizer, train, held_out, args, decay)
+                say(f"Perplexity {found['perplexity']:.1f}; a unigram model's is {found['unigram_perplexity']:.1f}")
+                self._save_stage(trainer, found)
+            self._read_stage(folder, f"{stage}{'_backward' * backward}_lm")
 
     def pretrain(self) -> None:
         """Stages one and two. With `--bidirectional`, the backward classifier is trained here too."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
@@ -112,7 +112,7 @@ def _packed(
 
 
 def run_lstm(
-    lstm: nn.LSTM,
+    lstm: Any,
     inputs: Tensor,
     packing: Packing,
     *,

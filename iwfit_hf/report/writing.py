@@ -19,7 +19,7 @@ from .table import ranked, with_history
 
 
 def _decoded(trainer: Any, dataset: Any) -> list[str] | None:
-    tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    tokenizer: Any = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
     if isinstance(dataset, IterableDataset) or not isinstance(dataset[0], Mapping):
         return None
     if "input_ids" in dataset[0] and hasattr(tokenizer, "decode"):
@@ -68,7 +68,7 @@ def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, 
     """
     if table_format not in ("csv", "parquet"):
         raise ValueError(f'table_format={table_format!r} is unknown. Choose "csv" or "parquet".')
-    trainer = None if isinstance(trainer_or_folder, str | os.PathLike) else trainer_or_folder
+    trainer: Any = None if isinstance(trainer_or_folder, str | os.PathLike) else trainer_or_folder
     if trainer is not None and not hasattr(trainer, "loss_history"):
         raise TypeError(f"A {type(trainer).__name__} keeps no loss history. Train with InstanceWeightedTrainer.")
     folder = Path(trainer_or_folder if trainer is None else trainer.args.output_dir)

@@ -31,7 +31,7 @@ def surprises(config: WeightingConfig, epochs: int | None, rows_per_step: int, h
         yield "A stream without an id_column has no history: the rule will see 0 for visits, mean_loss and loss_std."
     if epochs is None:
         if rule in HISTORY_RULES:
-            yield f'"{rule}" needs two earlier visits to a row. Unless the stream repeats, weights will end up uniform.'
+            yield f'"{rule}" needs two earlier visits to a row. Unless the stream repeats, the weights end up equal.'
     elif rule == "variance":
         span = "the whole run" if epochs <= 2 else f"the first 2 of {epochs} epochs"
         yield f'"variance" needs two earlier losses of a row, so it is uniform for {span}.'

@@ -43,7 +43,9 @@ class LossHistory:
         self._size = size
         self._ids = None if ids is None else list(ids)
         self._slots: dict | None = None  # by id; only a stream, which meets its rows as they come, builds this
-        self._arrays = {name: np.full(size, blank, kind) for name, (kind, blank) in _FIELDS.items()}
+        self._arrays: dict[str, np.ndarray] = {
+            name: np.full(size, blank, kind) for name, (kind, blank) in _FIELDS.items()
+        }
         self._weight_counts: list[np.ndarray] = []
         self._traces: list[tuple[np.ndarray, np.ndarray]] | None = [] if keep_traces else None
         self._notes: dict[str, Any] = {}  # the run's own state, saved along

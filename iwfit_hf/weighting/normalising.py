@@ -26,7 +26,7 @@ class StepNormaliser:
         self.total = self.targets = 0.0
 
     def add(self, total: float, targets: float, planned: float, last: bool, obstacle: str | None) -> float:
-        """Take a micro-batch's sums over all processes, and return the factor by which the gradients were rescaled."""
+        """Take a micro-batch's sums over all processes, and return its divisor."""
         self.total += total
         self.targets += targets
         if self.divisor is None:
@@ -45,8 +45,7 @@ class StepNormaliser:
             for parameter in self.parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
-            return factor
-        return 1.0
+        return self.divisor
 
     def finish(self) -> None:
         if self.total:

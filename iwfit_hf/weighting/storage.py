@@ -23,7 +23,7 @@ def history_path(folder: str | os.PathLike) -> Path:
 def _checksum(arrays: dict[str, np.ndarray], notes: str) -> str:
     total = zlib.crc32(notes.encode())
     for name in sorted(arrays):
-        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8), zlib.crc32(name.encode(), total))
+        total = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, zlib.crc32(name.encode(), total))
     return str(total)
 
 

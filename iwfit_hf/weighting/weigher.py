@@ -30,6 +30,7 @@ class MicroBatch:
     tags: dict[str, Tensor]
     real: Tensor
     coefficients: Tensor | None = None  # set by the first forward pass; a subclass may make more than one
+    offset: float = 0.0
 
 
 def _join(parts: list[Rows]) -> Rows:
@@ -57,7 +58,7 @@ class Weigher(TrainerCallback):
     def _clear_step(self) -> None:
         self.seen: list[Rows] = []
         self.obstacle = self.engine_obstacle
-        self.reported = 0.0  # this process's weighted loss so far
+        self.weighted_sum = self.reported = 0.0
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
         self.state = state
@@ -81,23 +82,36 @@ class Weigher(TrainerCallback):
             columns.check_labels(labels.cpu().numpy(), self.data.num_labels, self._names(self.window[0]))
 
     def loss(self, inputs: Mapping[str, Any], outputs: Any) -> tuple[Tensor, Tensor | None]:
-        """This micro-batch's share of the step's weighted loss on this process, and any auxiliary loss."""
+        """This micro-batch's share of the step's weighted loss, and any auxiliary loss."""
         micro = self.window[0]
         found, logits, auxiliary = self.reader.read(inputs, outputs, len(micro.real))
         if auxiliary is not None:
             self.obstacle = self.obstacle or "The model's auxiliary loss shares the gradients"
-        if micro.coefficients is not None:
-            return (micro.coefficients * found.losses).sum(), auxiliary
+        if micro.coefficients is None:
+            micro.coefficients, micro.offset = self._weigh(micro, found, logits, self.reader.labels(inputs))
+        return (found.losses * micro.coefficients).sum() + micro.offset, auxiliary
 
-        rows, counted = self._describe(micro, found, logits, self.reader.labels(inputs))
-        shares = rows["weight"] * rows["targets"]
-        factor = self._share_with_all({name: values[counted] for name, values in rows.items()})
+    def _weigh(self, micro: MicroBatch, found: RowLosses, logits: Tensor, labels: Tensor) -> tuple[Tensor, float]:
+        own, counted = self._describe(micro, found, logits, labels)
+        # Every process learns of every row, and so keeps the same history and takes the same decisions.
+        message = ({name: values[counted] for name, values in own.items()}, self.planned, self.obstacle)
+        parts, planned, obstacles = zip(*gather_object([message]))
+        self.seen.append(rows := _join(list(parts)))
+        self.obstacle = next(filter(None, obstacles), None)
+        shares, last = rows["weight"] * rows["targets"], len(self.window) == 1
+        divisor = self.normaliser.add(
+            float(shares.sum()), float(rows["targets"].sum()), sum(planned), last, self.obstacle
+        )
+
         # DDP averages the processes' gradients, where their sum is wanted.
-        coefficients = np.where(counted, shares, 0) * self.processes / self.normaliser.divisor
-        micro.coefficients = torch.from_numpy(coefficients).to(found.losses.dtype).to(found.losses.device)
-        correction = self.reported * (factor - 1)  # a constant, so that the logged loss follows the rescaling
-        self.reported += correction + np.nansum(coefficients * rows["loss"])
-        return (micro.coefficients * found.losses).sum() + correction, auxiliary
+        coefficients = np.where(counted, own["weight"] * own["targets"], 0) * self.processes / divisor
+        # A constant makes the values that Trainer adds up for its log come to the whole step's loss, in each process.
+        with np.errstate(invalid="ignore"):
+            self.weighted_sum += shares @ rows["loss"]
+            offset = self.weighted_sum / divisor - self.reported - coefficients @ own["loss"]
+        self.reported = self.weighted_sum / divisor
+        on_device = torch.from_numpy(coefficients).to(found.losses.dtype).to(found.losses.device)
+        return on_device, float(offset) if np.isfinite(offset) else 0.0
 
     def _names(self, micro: MicroBatch) -> list:
         if "id" in micro.tags:
@@ -162,15 +176,6 @@ class Weigher(TrainerCallback):
         if self.config.epsilon is not None:
             return self.config.epsilon
         return self.notes["mean_metric"] if self.config.rule in list(PAPER_RULES) else 0.0
-
-    def _share_with_all(self, own: Rows) -> float:
-        """Every process learns of every row, and so keeps the same history and takes the same decisions."""
-        parts, planned, obstacles = zip(*gather_object([(own, self.planned, self.obstacle)]))
-        rows = _join(list(parts))
-        self.seen.append(rows)
-        self.obstacle = next(filter(None, obstacles), None)
-        total, targets = float(rows["weight"] @ rows["targets"]), float(rows["targets"].sum())
-        return self.normaliser.add(total, targets, sum(planned), len(self.window) == 1, self.obstacle)
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         if self.window.popleft().coefficients is None:

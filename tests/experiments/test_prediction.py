@@ -43,9 +43,7 @@ def test_every_row_comes_back_in_order_with_pipelines_answer(suffix):
 def test_a_pair_model_finds_its_own_columns_again():
     rows = pd.read_csv("target/train.csv").assign(reply=["thanks", "sorry"] * 100).rename(columns={"text": "said"})
     rows.to_csv("pairs.csv", index=False)
-    run(
-        "train --model_name_or_path cnn --target pairs.csv --text_column said --text_pair_column reply --num_train_epochs 1"
-    )
+    run("train --model_name_or_path cnn --target pairs.csv --text_column said --text_pair_column reply --max_steps 3")
     main(["predict", "out", "pairs.csv"])
     served = pipeline("text-classification", "out")({"text": rows.said[0], "text_pair": "thanks"})
     assert pd.read_csv("pairs.predictions.csv")[f"probability_{served['label']}"][0] == pytest.approx(

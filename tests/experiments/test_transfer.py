@@ -43,7 +43,8 @@ def test_pipeline_gives_the_reported_accuracy_of_the_best_epoch(model, capsys):
     save_backbone(bert().bert, "bert")
     save_backbone(gpt2(), "gpt2")
     results = run(
-        f"train --model_name_or_path {model} --source source.csv --target target --num_train_epochs 3 --source_epochs 1 --max_seq_length 9 --learning_rate 0.005"
+        f"train --model_name_or_path {model} --source source.csv --target target --num_train_epochs 3 "
+        "--source_epochs 1 --max_seq_length 9 --learning_rate 0.005"
     )
     assert served_accuracy() == pytest.approx(results["test_accuracy"])
     log = LossHistory.load("out")._notes["log_history"]
@@ -87,9 +88,10 @@ def test_flags_reach_the_model_and_both_configs():
     rows = pd.read_csv("target/train.csv").assign(Weight=[0, 2] * 100, Key=[f"k{n}" for n in range(200)], title="Hi")
     rows.rename(columns={"text": "body"}).to_csv("own.csv", index=False)
     run(
-        "train --target own.csv --source source.csv --source_epochs 0.1 --text_column title body --word_vectors glove.txt --pooling concat "
-        "--rule uniform --weight_column weight --id_column key --class_weights Positive=3 --freeze embedding --num_train_epochs 1 "
-        "--slanted_triangular --gradual_unfreezing --layerwise_lr_decay 0.5 --max_train_samples 60 --per_device_train_batch_size 60"
+        "train --target own.csv --source source.csv --source_epochs 0.1 --text_column title body --pooling concat "
+        "--word_vectors glove.txt --rule uniform --weight_column weight --id_column key --class_weights Positive=3 "
+        "--freeze embedding --slanted_triangular --gradual_unfreezing --layerwise_lr_decay 0.5 "
+        "--num_train_epochs 1 --max_train_samples 60 --per_device_train_batch_size 60"
     )
     history = LossHistory.load("out").to_dataset().to_pandas().merge(rows, left_on="id", right_on="Key")
     expected = history.Weight * np.where(history.label_y == "positive", 3, 1)

@@ -1,0 +1,41 @@
+# TORCH is what pip is asked for first, and so chooses the build. The README has the CPU-only form.
+TORCH ?= torch==2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?=
+TESTS ?= tests
+ARGS ?=
+
+BIN := $(VENV)/bin
+# fastai is a reference for one test and one benchmark. Its AWD_LSTM needs none of its heavy dependencies.
+FASTAI := fastai==2.8.12 fastcore==2.3.24 fasttransform==0.0.5 fastdownload==0.0.8 fastprogress==1.0.3 \
+	plum-dispatch==2.10.1 beartype
+
+.PHONY: run test test-oldest lint
+
+run: $(VENV)/.installed
+	$(BIN)/accelerate launch examples/run_iwfit.py $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PINS=transformers==5.17.0 \
+		TESTS="tests/models tests/weighting tests/finetuning tests/test_trainer.py tests/test_distributed.py tests/test_formats.py"
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	$(BIN)/python -m pip install --quiet --editable . $(PINS)
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet --editable ".[dev]" $(PINS)
+	$(BIN)/python -m pip install --quiet --no-deps $(FASTAI)
+	$(BIN)/python -c "import fastai.text.models"
+	touch $@
