@@ -102,9 +102,12 @@ def open_text(path: Path, encoding: str) -> IO[str]:
 
 def read_lines(path: Path, encoding: str, options: ReadOptions) -> Iterator[str]:
     with open_text(path, encoding) as file:
-        while line := file.readline(limits.LINE_CHARACTERS):
+        for number, line in enumerate(iter(lambda: file.readline(limits.LINE_CHARACTERS), ""), start=1):
             if len(line) == limits.LINE_CHARACTERS:
-                raise ValueError(f"It has a line of over {limits.LINE_CHARACTERS:,} characters. Split or remove it.")
-            if "\0" in line and line.strip("\0\n"):
-                raise ValueError(f"It holds NUL bytes when read as {encoding}. Set {options.flag('encoding')}.")
+                raise ValueError(f"Line {number} has over {limits.LINE_CHARACTERS:,} characters. Split or remove it.")
+            if "\0" in line.strip("\0\n"):
+                raise ValueError(
+                    f"Line {number} holds a NUL character when read as {encoding}. Remove it, or set "
+                    f"{options.flag('encoding')}."
+                )
             yield line.strip("\0\x1a\ufeff")  # padding, DOS's end mark, and the marks of files that were joined

@@ -49,7 +49,7 @@ def _streams(path: Path, encoding: str) -> bool:
 
 def _rows_of(document: Any, notes: list[str]) -> list:
     if not isinstance(document, dict):
-        return document
+        return document if isinstance(document, list) else [document]
     if isinstance(document.get("columns"), list) and isinstance(document.get("data"), list):  # pandas, orient="split"
         return [dict(zip(document["columns"], row)) for row in document["data"]]
     tables = [

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 
 # A comma before exactly three digits may separate thousands, so such a label stays text.
-_NUMBER = re.compile(r"[+-]?\d+(\.\d*|,\d{1,2}|,\d{4,})?|[+-]?\.\d+", re.ASCII)
-NO_NUMBER = {"na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+_NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d{1,2}|,\d{4,})?|\.\d+)([eE][+-]\d\d?)?", re.ASCII)
+NO_NUMBER = {"na", "n/a", "#n/a", "nan", "inf", "null", "none", "-", "?"}
 
 
 def as_number(text: str) -> Decimal | None:
@@ -19,7 +19,7 @@ def spelling(value: object) -> str:
     """The label tidied: `5`, `5.0` and ` 5,0` all give "5". An absent one gives ""."""
     if value is None or value != value:
         return ""
-    text = " ".join(unicodedata.normalize("NFC", str(value)).replace("\N{MINUS SIGN}", "-").split())
+    text = " ".join(unicodedata.normalize("NFKC", str(value)).replace("\N{MINUS SIGN}", "-").split())
     number = as_number(text)
     if number is None:
         return text

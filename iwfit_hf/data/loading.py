@@ -26,7 +26,7 @@ from .columns import (
 from .labels import class_names, label_key, spelling
 from .names import unique_name
 from .options import ReadOptions
-from .repeats import warn_of_repeats
+from .repeats import column_values, warn_of_repeats
 from .sources import read_source
 from .tables import Table, stack
 
@@ -112,6 +112,8 @@ def load_text_data(source: str | os.PathLike, options: ReadOptions, fallback: Re
         _add_split(data, split, stack(parts), names)
     if "train" not in data.splits:
         raise ValueError(f"No training row of {source} has both a text and a label. Check the two columns.")
+    sizes = np.bincount(column_values(data.splits["train"], "label"), minlength=len(names))
+    say(f"{source}: training rows by class: {listing(f'{name!r} {size:,}' for name, size in zip(names, sizes))}")
     warn_of_repeats(data.splits)
     return data
 

@@ -9,7 +9,7 @@ import pandas as pd
 from ..messages import warn
 
 
-def column(split: datasets.Dataset, name: str) -> np.ndarray:
+def column_values(split: datasets.Dataset, name: str) -> np.ndarray:
     return split.with_format("arrow", columns=[name])[:][name].to_numpy()
 
 
@@ -40,7 +40,7 @@ def warn_of_overlap(train_keys: np.ndarray, split: datasets.Dataset, name: str, 
 
 def warn_of_repeats(splits: Mapping[str, datasets.Dataset]) -> None:
     keys = text_keys(splits["train"])
-    labels = pd.Series(column(splits["train"], "label")).groupby(keys).transform("nunique").to_numpy()
+    labels = pd.Series(column_values(splits["train"], "label")).groupby(keys).transform("nunique").to_numpy()
     if (labels > 1).any():
         warn(
             f"{len(np.unique(keys[labels > 1])):,} training texts have more than one label, "

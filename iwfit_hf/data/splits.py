@@ -9,7 +9,7 @@ import pandas as pd
 
 from ..messages import listing, say, suggestion
 from .names import plain_name
-from .repeats import column, text_keys, warn_of_overlap
+from .repeats import column_values, text_keys, warn_of_overlap
 
 SHARE, MOST = 0.1, 10_000
 
@@ -25,7 +25,7 @@ def _stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarra
 def sample(split: datasets.Dataset, size: int | None, seed: int) -> datasets.Dataset:
     if size is None or size >= len(split):
         return split
-    return split.select(np.sort(_stratified_order(column(split, "label"), np.random.default_rng(seed))[:size]))
+    return split.select(np.sort(_stratified_order(column_values(split, "label"), np.random.default_rng(seed))[:size]))
 
 
 def complete_splits(splits: datasets.DatasetDict, wanted: list[str], seed: int) -> datasets.DatasetDict:
@@ -35,7 +35,7 @@ def complete_splits(splits: datasets.DatasetDict, wanted: list[str], seed: int) 
         return splits
     train = splits["train"]
     _, firsts, group, sizes = np.unique(text_keys(train), return_index=True, return_inverse=True, return_counts=True)
-    labels = column(train, "label")[firsts]
+    labels = column_values(train, "label")[firsts]
     order = _stratified_order(labels, np.random.default_rng(seed))
     size = min(max(round(SHARE * len(train)), 1), MOST)
     # Training keeps a text of every class, and any text so common that it would fill a split.
@@ -89,7 +89,7 @@ def split_by_date(
         raise ValueError(f'--date_column "{name}" is not among the columns: {listing(train.column_names)}.{hint}')
     if all(split in splits for split in starts):
         raise ValueError("The data has its own validation and test splits. Leave --date_column out, or give one file.")
-    dates = _dates(pd.Series(column(train, found)), found, date_format)
+    dates = _dates(pd.Series(column_values(train, found)), found, date_format)
     result = datasets.DatasetDict(splits)
     cut = [split for split in ("test", "validation") if split not in splits]
     for split in cut:

@@ -121,7 +121,7 @@ def _read(path: Path, name: str, options: ReadOptions, notes: list[str]) -> Tabl
     lines = partial(read_lines, path, encoding, options)
     if options.prose and path.suffix == ".txt" and not options.separator:
         return from_records(((number, {"text": line.strip()}) for number, line in enumerate(lines(), start=1)), name)
-    if re.match(r'\{\s*"|\[\s*[{\["\]]', head) or (path.suffix in (".json", ".jsonl") and head.startswith(("{", "["))):
+    if re.match(r'\{\s*"|\[\s*[{\["\]]', head) or (head and path.suffix in (".json", ".jsonl", ".ndjson")):
         return from_records(read_json(path, encoding, options, notes), name)
     if re.search(r"(^| )__label__[^\s,;]+( |\t|$)", head.partition("\n")[0]) and not options.separator:
         notes.append("fastText")

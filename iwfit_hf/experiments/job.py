@@ -21,7 +21,7 @@ from ..compatibility import check_schedule
 from ..data.labels import label_key
 from ..data.loading import TextData, load_text_data
 from ..data.names import plain_name
-from ..data.repeats import column
+from ..data.repeats import column_values
 from ..data.splits import complete_splits, sample, split_by_date
 from ..messages import listing, plain_errors, say, suggestion
 from ..report.rows import save_rows
@@ -158,10 +158,11 @@ class Job:
         """Find now what would otherwise fail after the early stages."""
         names = labels_of(data.splits)
         taught = {
-            label_key(name) for name in [*earlier_labels, *np.array(names)[column(data.splits["train"], "label")]]
+            label_key(name)
+            for name in [*earlier_labels, *np.array(names)[column_values(data.splits["train"], "label")]]
         }
         for split in ("validation", "test"):
-            labels = column(data.splits[split], "label")
+            labels = column_values(data.splits[split], "label")
             for label in np.unique(labels):
                 if label_key(names[label]) not in taught:
                     row = data.splits[split][int((labels == label).argmax())]

@@ -49,7 +49,7 @@ class TransferJob(Job):
         add = parser.add_argument_group("the model and the source").add_argument
         add("--model_name_or_path", default="lstm", help="lstm, cnn, a Hub id or a folder")
         add("--source", help="a file, folder or Hub data set to pre-train on")
-        add("--source_epochs", type=flag_groups.epochs, help="2 for the word models, and 1 for transformers")
+        add("--source_epochs", type=flag_groups.epochs, help="4 for lstm, 2 for cnn, and 1 for transformers")
         add("--max_source_samples", type=flag_groups.positive, help="pre-train on a stratified sample")
         add("--word_vectors", help="a GloVe-format file for a new lstm or cnn")
         add("--pooling", choices=POOLINGS, help="of a new lstm; mean by default")
@@ -62,6 +62,8 @@ class TransferJob(Job):
         ours = name in WORD_MODELS or backbones.open_config(name, given.trust_remote_code).model_type.startswith(
             "iwfit"
         )
+        if name == "lstm":  # which learns more slowly than the CNN
+            return PAPER_DEFAULTS | {"source_epochs": 4.0}
         return PAPER_DEFAULTS if ours else TRANSFORMER_DEFAULTS
 
     def _prepare(self) -> None:

@@ -19,7 +19,7 @@ def train_word_tokenizer(
     if vocab_size <= len(special):
         raise ValueError(f"vocab_size={vocab_size} leaves no room beside the {len(special)} special tokens. Raise it.")
     tokenizer = Tokenizer(models.WordLevel(unk_token="<unk>"))
-    tokenizer.normalizer = normalizers.BertNormalizer(strip_accents=False)
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.BertNormalizer(strip_accents=False)])
     tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
     trainer = trainers.WordLevelTrainer(
         vocab_size=vocab_size, min_frequency=min_frequency, special_tokens=list(special.values()), show_progress=False

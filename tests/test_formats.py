@@ -1,0 +1,58 @@
+"""What a released version stored must open in every later one. Never regenerate a fixture: add a folder."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from iwfit_hf import LossHistory, WeightingConfig, write_report
+from iwfit_hf.weighting import storage
+
+from tests.tiny import assert_same_run, fit, rows
+
+V1 = Path(__file__).parent / "fixtures/v1"
+EXPECTED = json.loads((V1 / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["lstm", "textcnn", "awd_lstm", "awd_lstm_lm"])
+def test_model_folders(name):
+    auto = AutoModelForCausalLM if name.endswith("_lm") else AutoModelForSequenceClassification
+    batch = AutoTokenizer.from_pretrained(V1 / "lstm")(["Good soup!", "bad"], padding=True, return_tensors="pt")
+    torch.testing.assert_close(auto.from_pretrained(V1 / name)(**batch).logits, torch.tensor(EXPECTED[name]))
+
+
+def test_a_history_with_ids_and_traces():
+    history = LossHistory.load(V1 / "checkpoint-4")
+    found = history.to_dataset().to_dict()
+    assert {name: found[name] for name in EXPECTED["history"]} == EXPECTED["history"]
+    assert list(history.weight_quantiles()) == [1, 2]
+
+
+def test_a_checkpoint_resumes_to_the_end_of_its_run(tmp_path):
+    def run(**options):
+        model = AutoModelForSequenceClassification.from_pretrained(V1 / "lstm")
+        data = [row | {"input_ids": [token % 6 for token in row["input_ids"]]} for row in rows(6, extra=True)]
+        return fit(tmp_path, model, data, batch=3, weighting=WeightingConfig(id_column="key"), **options)
+
+    resumed = run(resume=str(V1 / "checkpoint-4"))
+    resumed.loss_history._traces = None
+    assert_same_run(resumed, run())
+
+
+def test_a_jobs_saved_rows(tmp_path):
+    shutil.copytree(V1 / "job", tmp_path, dirs_exist_ok=True)
+    write_report(tmp_path)
+    table = pd.read_csv(tmp_path / "_iwfit/report.csv")
+    assert {name: list(table[name]) for name in EXPECTED["report"]} == EXPECTED["report"]
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "FORMAT_VERSION", 2)
+        LossHistory(1).save(tmp_path)
+    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+        LossHistory.load(tmp_path)
