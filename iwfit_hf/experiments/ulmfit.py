@@ -39,8 +39,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "general_learning_rate": 0.01,
         "general_dropout_multiplier": 0.1,
         "lm_epochs": 2.0,
-        "num_train_epochs": 8.0,
-        "dropout_multiplier": 0.5,
+        "learning_rate": 0.04,  # this and the next two were chosen on TREC's validation rows
+        "num_train_epochs": 10.0,
+        "dropout_multiplier": 0.2,
         "lm_batch_size": 16,
     },
     "paper": AWD_LSTM
