@@ -24,7 +24,7 @@ from ..data.names import plain_name
 from ..data.repeats import column_values
 from ..data.splits import complete_splits, sample, split_by_date
 from ..messages import listing, plain_errors, say, suggestion
-from ..report.rows import save_rows
+from ..report.rows import predict_in_order, save_rows
 from ..trainer import InstanceWeightedTrainer
 from ..weighting.columns import read_ids
 from ..weighting.resuming import last_complete_checkpoint
@@ -274,8 +274,9 @@ class Job:
 
         trained = next(entry for entry in reversed(trainer.state.log_history) if "train_runtime" in entry)
         scored = {
-            "validation": trainer.predict(trainer.eval_dataset, metric_key_prefix="eval"),
-            "test": trainer.predict(self._test_rows),
+            "train": predict_in_order(trainer, trainer.train_dataset),  # for the report's ranking
+            "validation": predict_in_order(trainer, trainer.eval_dataset, "eval"),
+            "test": predict_in_order(trainer, self._test_rows),
         }
         chosen = trainer.state.best_global_step if self.args.load_best_model_at_end else trainer.state.global_step
         results, rows = self._results, len(self._test_rows)

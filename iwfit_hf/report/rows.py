@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import datasets
 import numpy as np
@@ -23,15 +24,24 @@ def _stamp(history: LossHistory) -> str:
     return str(zlib.crc32(history._arrays["mean_loss"][: len(history)].tobytes()))
 
 
+def predict_in_order(trainer: Any, dataset: Any, prefix: str = "test") -> Any:
+    """Under length grouping, `predict` would return the rows in another order."""
+    strategy, trainer.args.train_sampling_strategy = trainer.args.train_sampling_strategy, "sequential"
+    try:
+        return trainer.predict(dataset, metric_key_prefix=prefix)
+    finally:
+        trainer.args.train_sampling_strategy = strategy
+
+
 def standing(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
-    """The history's columns, for rows that the final model has seen once."""
+    """The final model's loss, and the history's columns as if that were a row's only visit."""
     found = {name: values.numpy() for name, values in rivalry(torch.tensor(logits), torch.tensor(labels)).items()}
     loss = torch.nn.functional.cross_entropy(
         torch.tensor(logits).float(), torch.tensor(labels).long(), reduction="none"
     )
     return {
         "mean_loss": loss.numpy(),
-        "early_loss": loss.numpy(),
+        "final_loss": loss.numpy(),
         "mean_margin": found["margin"],
         "mean_prob": found["label_prob"],
         "rival_label": found["rival"],
@@ -50,7 +60,7 @@ def save_rows(
         rows = split.with_format("arrow")[:].replace_schema_metadata()
         labels = np.array([label2id[label] for label in split.features["label"].names])[rows["label"].to_numpy()]
         rows = rows.set_column(rows.column_names.index("label"), "label", pa.array(labels))
-        own = {"split": pa.repeat(name, len(rows)), **(standing(logits[name], labels) if name in logits else {})}
+        own = {"split": pa.repeat(name, len(rows)), **standing(logits[name], labels)}
         for column, values in own.items():
             rows = rows.append_column(PREFIX + column, pa.array(values))
         parts.append(rows)

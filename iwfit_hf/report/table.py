@@ -12,7 +12,17 @@ from ..data.tables import stack
 from ..weighting.history import LossHistory
 from .rows import PREFIX
 
-_MEASURES = ["mean_loss", "loss_std", "mean_margin", "mean_prob", "last_loss", "last_weight", "visits"]
+_MEASURES = [
+    "early_loss",
+    "final_loss",
+    "mean_loss",
+    "loss_std",
+    "mean_margin",
+    "mean_prob",
+    "last_loss",
+    "last_weight",
+    "visits",
+]
 
 
 def with_history(rows: pa.Table | None, history: LossHistory, texts: Sequence[str] | None) -> pa.Table:
@@ -22,9 +32,7 @@ def with_history(rows: pa.Table | None, history: LossHistory, texts: Sequence[st
         rows = pa.table({PREFIX + "split": pa.repeat("train", len(seen))})
     train = rows.slice(0, len(seen))
     added: dict[str, Any] = {
-        PREFIX + name: seen[name]
-        for name in ["id", "rival_label", "early_loss", *_MEASURES]
-        if name in seen.column_names
+        PREFIX + name: seen[name] for name in ["id", "rival_label", *_MEASURES] if name in seen.column_names
     }
     if "label" in seen.column_names and "label" not in rows.column_names:
         added["label"] = seen["label"].cast(pa.int64())
@@ -38,6 +46,17 @@ def with_history(rows: pa.Table | None, history: LossHistory, texts: Sequence[st
     return stack([train, rows.slice(len(seen))])
 
 
+def _error_score(rows: pa.Table) -> np.ndarray:
+    """The mean of the early loss and the final model's, or the one that a row has. NaN for a row never trained on.
+
+    Early visits come before a wrong label is learnt by heart, and the final model is the better judge of the text.
+    Margins ranked worse than losses.
+    """
+    names = [PREFIX + name for name in ("early_loss", "final_loss") if PREFIX + name in rows.column_names]
+    score = rows.select(names).to_pandas().mean(axis=1).to_numpy()
+    return np.where(rows[PREFIX + "visits"].to_numpy() == 0, np.nan, score)
+
+
 def ranked(rows: pa.Table, labels: list[str]) -> pa.Table:
     """The table that users get: ours first, with label names, and then their own other columns."""
     present, splits = rows.column_names, rows[PREFIX + "split"]
@@ -49,8 +68,7 @@ def ranked(rows: pa.Table, labels: list[str]) -> pa.Table:
         label, rival = (rows[name].fill_null(-1).to_numpy() for name in ("label", PREFIX + "rival_label"))
         names = pa.array(labels + [str(row) for row in range(len(labels), max(label.max(), rival.max()) + 1)])
         preferred = np.where(rows[PREFIX + "mean_margin"].to_numpy() < 0, rival, label)
-        # Early visits tell best, since a model learns wrong labels by heart later. Margins ranked worse than losses.
-        score, rank = rows[PREFIX + "early_loss"].to_numpy(), np.zeros(len(rows), np.int64)
+        score, rank = _error_score(rows), np.zeros(len(rows), np.int64)
         for split in splits.unique():
             members = np.flatnonzero(pc.equal(splits, split).to_numpy() & ~np.isnan(score))
             rank[members[np.argsort(-score[members], kind="stable")]] = np.arange(1, len(members) + 1)

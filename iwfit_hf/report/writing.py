@@ -14,7 +14,7 @@ from ..data.writing import write_table
 from ..weighting.history import LossHistory
 from ..weighting.storage import PRIVATE_FOLDER
 from .page import render
-from .rows import PREFIX, load_rows, standing
+from .rows import PREFIX, load_rows, predict_in_order, standing
 from .table import ranked, with_history
 
 
@@ -27,34 +27,43 @@ def _decoded(trainer: Any, dataset: Any) -> list[str] | None:
     return [str(dataset[row]["text"]) for row in range(len(dataset))] if "text" in dataset[0] else None
 
 
-def _validation_rows(trainer: Any) -> list[pa.Table]:
-    sets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"validation": trainer.eval_dataset}
-    parts = []
-    # Evaluation is grouped by length too, and its outputs would then be in another order than the rows.
-    strategy, trainer.args.train_sampling_strategy = trainer.args.train_sampling_strategy, "sequential"
+def _scored(trainer: Any, split: str, dataset: Any) -> pa.Table | None:
+    """The rows under the final model, if they can be read again and have labels."""
+    if dataset is None or isinstance(dataset, IterableDataset):
+        return None
     hooks = trainer.compute_metrics, trainer.preprocess_logits_for_metrics
-    trainer.compute_metrics = trainer.preprocess_logits_for_metrics = None
+    trainer.compute_metrics = trainer.preprocess_logits_for_metrics = None  # the second may reduce logits to classes
     try:
-        for name, dataset in sets.items():
-            if dataset is None or isinstance(dataset, IterableDataset):
-                continue
-            output = trainer.predict(dataset)
-            logits = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
-            if logits is None or output.label_ids is None:
-                continue
-            labels = output.label_ids.reshape(-1)
-            own = {
-                "split": pa.repeat(f"eval_{name}" if name == "train" else name, len(labels)),
-                **standing(logits, labels),
-            }
-            columns = {PREFIX + key: values for key, values in own.items()} | {"label": labels.astype(np.int64)}
-            columns[PREFIX + "id"] = np.arange(len(labels))
-            texts = _decoded(trainer, dataset)
-            parts.append(pa.table(columns | ({"text": texts} if texts else {})).filter(labels >= 0))
+        output = predict_in_order(trainer, dataset)
     finally:
-        trainer.args.train_sampling_strategy = strategy
         trainer.compute_metrics, trainer.preprocess_logits_for_metrics = hooks
-    return parts
+    logits = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
+    if logits is None or output.label_ids is None or len(logits) != len(dataset):
+        return None
+    labels = output.label_ids.reshape(-1).astype(np.int64)
+    own = {"split": pa.repeat(split, len(labels)), "id": np.arange(len(labels)), **standing(logits, labels)}
+    return pa.table({PREFIX + name: values for name, values in own.items()} | {"label": labels})
+
+
+def _trainers_rows(trainer: Any, texts: Sequence[str] | None, single_label: bool) -> pa.Table:
+    texts = _decoded(trainer, trainer.train_dataset) if texts is None else texts
+    if not single_label:
+        return with_history(None, trainer.loss_history, texts)
+    # Only the training loader keeps those two columns from the model when none are removed.
+    config = trainer.weighting
+    readable = trainer.args.remove_unused_columns or not (config.id_column or config.weight_column)
+    parts = [
+        with_history(
+            _scored(trainer, "train", trainer.train_dataset if readable else None), trainer.loss_history, texts
+        )
+    ]
+    sets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"validation": trainer.eval_dataset}
+    for name, dataset in sets.items():
+        if rows := _scored(trainer, f"eval_{name}" if name == "train" else name, dataset):
+            if decoded := _decoded(trainer, dataset):
+                rows = rows.append_column("text", pa.array(decoded))
+            parts.append(rows.filter(rows["label"].to_numpy() >= 0))
+    return stack(parts)
 
 
 def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, table_format: str = "csv") -> Path:
@@ -78,12 +87,10 @@ def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, 
         raise ValueError("The loss history is empty. Call train() first; on a stream, with an id_column.")
     single_label = bool((history._arrays["label"] >= 0).any())
     saved = load_rows(folder, history)
-    from_trainer = trainer is not None and saved is None
-    rows = with_history(
-        saved, history, _decoded(trainer, trainer.train_dataset) if from_trainer and texts is None else texts
-    )
-    if from_trainer and single_label:
-        rows = stack([rows, *_validation_rows(trainer)])
+    if trainer is not None and saved is None:
+        rows = _trainers_rows(trainer, texts, single_label)
+    else:
+        rows = with_history(saved, history, texts)
     page = folder / PRIVATE_FOLDER / "report.html"
     if trainer is None or trainer.args.should_save:
         table, name = ranked(rows, history._notes.get("labels", [])), f"report.{table_format}"

@@ -10,7 +10,7 @@ from iwfit_hf.cli import main
 from iwfit_hf.data.synthetic import write_sample
 
 from tests.commands import run
-from tests.tiny import bert, fit, make, rows
+from tests.tiny import bert, cross_entropy, fit, make, rows
 
 MARKUP = '</td></script><img src=x onerror="document.title=1"> {{ 7*7 }}'
 FORMULA = '=HYPERLINK("x") The soup was'
@@ -79,6 +79,9 @@ def test_a_trainers_report_decodes_the_texts_and_ranks_validation_rows(tmp_path)
     assert list(table.split) == ["train"] * 20 + ["validation"] * 7
     assert table.text[0] == tokenizer.decode(rows()[0]["input_ids"], skip_special_tokens=True)
     logits = trainer.model.eval()(torch.tensor([row["input_ids"] for row in rows(7)])).logits
+    final = cross_entropy(trainer.model, rows() + rows(7))[0].detach().numpy()
+    early = [*trainer.loss_history.to_dataset()["early_loss"], *final[20:]]
+    np.testing.assert_allclose(table.error_score, (early + final) / 2, atol=1e-5)
     assert list(table.preferred_label[20:]) == [f"LABEL_{best}" for best in logits.argmax(1).tolist()]
 
 
