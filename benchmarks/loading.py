@@ -1,14 +1,18 @@
-"""Time and peak memory of reading many rows, each in a fresh process: python benchmarks/loading.py REVIEWS_FOLDER"""
+"""Time and peak memory of reading many rows, and of a report: python benchmarks/loading.py REVIEWS_FOLDER"""
 
 import csv
 import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
+
+from iwfit_hf import LossHistory, write_report
 
 from common import read_texts, save
 
@@ -32,6 +36,17 @@ def write(path: Path, texts: list[str], count: int) -> None:
         pyarrow.parquet.write_table(table, path)
 
 
+def report(texts: list[str], count: int) -> dict:
+    history, rng = LossHistory(count), np.random.default_rng(0)
+    rows = {name: rng.random(count) for name in ("loss", "weight", "margin", "label_prob", "rival_prob")}
+    history._record(np.arange(count), rows | {"label": np.arange(count) % 5, "rival": np.zeros(count, int)})
+    with tempfile.TemporaryDirectory() as folder:
+        history.save(folder)
+        start = time.perf_counter()
+        page = write_report(folder, [texts[row % len(texts)] for row in range(count)])
+        return {"seconds": time.perf_counter() - start, "page_megabytes": page.stat().st_size / 1e6}
+
+
 if __name__ == "__main__":
     reviews, results = read_texts(sys.argv[1]), {}
     for name in ("100000.csv", "1000000.csv", "1000000.jsonl", "1000000.parquet"):
@@ -43,4 +58,4 @@ if __name__ == "__main__":
                 "seconds": float(seconds),
                 "peak_megabytes": int(peak) / 977,
             }
-    save("loading", results)
+    save("loading", results | {"report_1000000": report(reviews, 10**6)})

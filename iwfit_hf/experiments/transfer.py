@@ -25,7 +25,7 @@ from ..trainer import InstanceWeightedTrainer
 from . import backbones
 from . import flags as flag_groups
 from .encoding import all_texts
-from .job import Job, labels_of
+from .job import Job
 
 WORD_MODELS = {"lstm": LSTMConfig, "cnn": TextCNNConfig}
 PAPER_DEFAULTS = {
@@ -75,14 +75,14 @@ class TransferJob(Job):
             if self._synthetic:
                 say("No --target was given, so this runs on a generated, synthetic sample.")
                 flags.source, flags.target = write_sample(Path(folder))
-            target = self._load_target(flags.target)
+            self._load_target(flags.target)
             self._source = self._load_source() if flags.source and flags.source_epochs else None
         self._build_model()
-        earlier = [*self._known_labels, *(labels_of(self._source) if self._source else [])]
+        earlier = [*self._known_labels, *(self._source["train"].features["label"].names if self._source else [])]
         label_map = flag_groups.pairs(flags.label_map, "--label_map")
-        self._renames = backbones.checked_renames(label_map, earlier, labels_of(self._target))
+        self._renames = backbones.checked_renames(label_map, earlier, self._target.labels)
         self._known_labels = self._renamed(self._known_labels)
-        self._check_setup(target, self._renamed(earlier))
+        self._target.refuse_untaught_labels(self._renamed(earlier))
         with frozen(self.model, self.finetuning.freeze):
             if self.finetuning.layerwise_lr_decay or self.finetuning.gradual_unfreezing or flags.layer_groups:
                 say(str(find_layer_groups(self.model, self.finetuning.layer_groups)))
@@ -100,7 +100,7 @@ class TransferJob(Job):
         source = datasets.DatasetDict(
             {name: sample(splits[name], size, self._data_seed) for name, size in sizes.items()}
         )
-        warn_of_overlap(text_keys(source["train"]), self._target["test"], "test", "the source")
+        warn_of_overlap(text_keys(source["train"]), self._target.splits["test"], "test", "the source")
         return source
 
     def _build_model(self) -> None:
@@ -119,7 +119,7 @@ class TransferJob(Job):
                 self._known_labels = [config.id2label[row] for row in range(config.num_labels)]
             self._plain_adam = config.model_type.startswith("iwfit")
             return
-        texts = chain.from_iterable(all_texts(data["train"]) for data in (self._source, self._target) if data)
+        texts = chain.from_iterable(all_texts(data["train"]) for data in (self._source, self._target.splits) if data)
         self.tokenizer = train_word_tokenizer(texts)
         self.tokenizer.model_max_length = flags.max_seq_length or 512
         sizes: dict[str, Any] = {"pooling": flags.pooling} if flags.pooling else {}
@@ -141,8 +141,11 @@ class TransferJob(Job):
         if self._finished(folder):
             self.model = backbones.open_classifier(str(folder), self.tokenizer, self._flags.trust_remote_code)
         else:
-            spelling = {label_key(name): name for name in labels_of(self._target)}
-            names = [spelling.get(label_key(name), name) for name in self._renamed(labels_of(self._source))]
+            spelling = {label_key(name): name for name in self._target.labels}
+            names = [
+                spelling.get(label_key(name), name)
+                for name in self._renamed(self._source["train"].features["label"].names)
+            ]
             backbones.match_classes(self.model, self._known_labels, list(dict.fromkeys(names)), "Source")
             args = self._stage_args(folder, num_train_epochs=self._flags.source_epochs)
             arguments = self._trainer_arguments(args, self._source, [self.model.config.label2id[n] for n in names], {})
@@ -152,7 +155,8 @@ class TransferJob(Job):
         self._known_labels = [self.model.config.id2label[row] for row in range(self.model.config.num_labels)]
         self._read_stage(folder, "source")
 
-    def _summarise(self, folder: Path) -> None:
-        super()._summarise(folder)
+    def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
+        results = super().finish(trainer, accuracy_before)
         if self._synthetic:
             say("The sample is synthetic, so these figures say nothing about real text. Pass --source and --target.")
+        return results

@@ -18,7 +18,7 @@ from ..trainer import InstanceWeightedTrainer
 from . import backbones
 from . import flags as flag_groups
 from .encoding import all_texts
-from .job import Job, labels_of
+from .job import Job
 from .language_modelling import grow_embedding, start_from_unigram, token_stream, train_language_model
 
 SIZES: dict[str, dict[str, int]] = {
@@ -107,10 +107,11 @@ class ULMFiTJob(Job):
             raise ValueError("--general and --model_name_or_path both stand for stage one. Give one of them.")
         if flags.general and (Path(flags.general) / "config.json").exists():
             flags.model_name_or_path, flags.general = flags.general, None
-        data = self._load_target(flags.target)
-        self._check_setup(data, [])
+        self._load_target(flags.target)
+        self._target.refuse_untaught_labels([])
         # Training rows outside the labelled sample count as unlabelled text. Validation and test rows never do.
-        texts = [*all_texts(data.splits["train"]), *(text for part in data.unlabelled for text in part.to_pylist())]
+        texts = list(all_texts(self._target.whole["train"]))
+        texts += (text for part in self._target.unlabelled for text in part.to_pylist())
         self._texts = random.Random(self._data_seed).sample(texts, min(flags.max_lm_samples or len(texts), len(texts)))
         self._corpus = (
             load_corpus(flags.general, flag_groups.read_options(flags, "general_")) if flags.general else None
@@ -204,7 +205,7 @@ class ULMFiTJob(Job):
             for model in self._language_models:
                 grow_embedding(model, len(self.tokenizer))
         if flags.lm_epochs:
-            texts = (self._texts, list(all_texts(self._target["validation"])))
+            texts = (self._texts, list(all_texts(self._target.splits["validation"])))
             self._language_stage("target", texts, flags.lm_epochs, flags.lm_learning_rate, flags.dropout_multiplier)
         if flags.bidirectional:
             self._backward = self._backward_classifier()
@@ -218,9 +219,9 @@ class ULMFiTJob(Job):
         else:
             set_seed(self.args.seed)
             self.model = self._classifier(self._language_models[1])
-            label_ids = backbones.match_classes(self.model, [], labels_of(self._target), "Backward classifier")
+            label_ids = backbones.match_classes(self.model, [], self._target.labels, "Backward classifier")
             args = self._stage_args(folder, max_steps=self.args.max_steps)
-            arguments = self._trainer_arguments(args, self._target, label_ids, self._carried)
+            arguments = self._trainer_arguments(args, self._target.splits, label_ids, self._target.carried)
             trainer = InstanceWeightedTrainer(**arguments, weighting=self.weighting, finetuning=self.finetuning)
             self._save_stage(trainer, trainer.train().metrics)
         self._read_stage(folder, "backward")

@@ -37,7 +37,8 @@ def frozen(model: nn.Module, part: str | None) -> Iterator[None]:
         yield
     finally:
         for parameter, trainable in before.items():
-            parameter.requires_grad_(trainable)
+            if parameter.requires_grad != trainable:
+                parameter.requires_grad_(trainable)
 
 
 class GradualUnfreezing(TrainerCallback):

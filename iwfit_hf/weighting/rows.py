@@ -1,5 +1,6 @@
 """Carries each row's identity past any collator, by wrapping the data set and the collator inside the loader."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
 from dataclasses import dataclass
 from numbers import Integral
@@ -90,7 +91,9 @@ class TaggingCollator:
         if not isinstance(batch, Mapping):
             raise ValueError(f"The collator returned a {type(batch).__name__}. Trainer needs a mapping of inputs.")
         _refuse_reordering(before, batch)
-        return {**batch, **{PREFIX + name: tag for name, tag in tags.items()}}
+        tagged = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)  # a BatchEncoding stays one
+        tagged.update({PREFIX + name: tag for name, tag in tags.items()})
+        return tagged
 
 
 def _traits(rows: list) -> dict[str, list[int]]:
