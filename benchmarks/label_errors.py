@@ -41,11 +41,10 @@ def judge(wrong: pd.Series, score: np.ndarray) -> dict:
 
 
 def compare(folder: Path, flags: str, rows: pd.DataFrame, validation: pd.DataFrame) -> dict:
-    results = {}
-    for name, run, rule in [("report", "all", "soft_mixing"), ("report_uniform", "all-uniform", "uniform")]:
-        iwfit(["report", train(folder / run, f"{flags} --rule {rule}", rows, validation), "--format", "parquet"])
-        report = pd.read_parquet(folder / run / "out/_iwfit/report.parquet").query("split == 'train'")
-        results[name] = judge(report.wrong, report.error_score.to_numpy())
+    iwfit(["report", train(folder / "all", flags, rows, validation), "--format", "parquet"])
+    report = pd.read_parquet(folder / "all/out/_iwfit/report.parquet").query("split == 'train'")
+    results = {"report": judge(report.wrong, report.error_score.to_numpy())}
+    results["mean_loss"] = judge(report.wrong, report.mean_loss.to_numpy())
 
     ids, names = pd.factorize(rows.label, sort=True)
     probs = np.zeros((len(rows), len(names)))
