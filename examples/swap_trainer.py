@@ -15,7 +15,7 @@ rows = [{"text": f"The {thing} was {word}.", "label": label} for thing in things
 rows[3]["label"] = 0  # a wrong label, for the history to find
 train = Dataset.from_list(rows).map(lambda batch: tokenizer(batch["text"]), batched=True)
 
-args = TrainingArguments("outputs/swap", num_train_epochs=8, learning_rate=3e-4, save_strategy="no")
+args = TrainingArguments("outputs/swap", num_train_epochs=12, learning_rate=1e-3, save_strategy="no")
 trainer = InstanceWeightedTrainer(model=model, args=args, train_dataset=train, processing_class=tokenizer)
 trainer.train()
 

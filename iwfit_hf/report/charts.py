@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-LEFT, RIGHT, TOP, BOTTOM = 52, 445, 12, 220
+LEFT, RIGHT, TOP, BOTTOM = 62, 445, 12, 220
 MOST_POINTS = 3000
 
 
