@@ -29,7 +29,7 @@ def push():
         main(["train", *short, "--hub_token", "hf_expired", "--output_dir", "refused"])
     except SystemExit as stop:
         Path("refusal.txt").write_text(str(stop))
-    main(["train", *short, "--output_dir", "lstm"])
+    main(["train", *short, "--hub_token", "hf_test", "--output_dir", "lstm"])
     main(["train", *short, "--model_name_or_path", "cnn", "--hub_strategy", "every_save", "--output_dir", "cnn"])
     main(["ulmfit", *short, "--lm_epochs", "1", "--bidirectional", "--output_dir", "ulmfit"])
 

@@ -54,6 +54,7 @@ def test_nothing_about_single_rows_goes_up_unasked(name, hub):
     }
     uploaded = {file for file in hub.repos[f"tester/{name}"] if not file.endswith(".py")}
     assert uploaded == expected | (set() if name == "bert" else {"all_results.json"})
+    assert TOKEN.encode() not in hub.repos[f"tester/{name}"]["training_args.bin"]
     assert (hub.folder / name / "_iwfit/loss_history.safetensors").exists()
 
 

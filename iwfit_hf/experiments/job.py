@@ -1,6 +1,7 @@
 """What the transfer job and the ULMFiT job share: their steps, and the trainer of each stage."""
 
 import copy
+import os
 import shutil
 import warnings
 from argparse import Namespace
@@ -43,6 +44,8 @@ class Job:
         if flags.output_dir is None:
             args.output_dir = unused_folder()
         check_output(args)
+        if args.hub_token:  # Trainer saves its arguments, token and all, and uploads that file
+            os.environ["HF_TOKEN"], args.hub_token = args.hub_token, None
         self._data_seed = 0 if args.data_seed is None else args.data_seed
         self._known_labels: list[str] = []  # what the model's outputs have been trained for
         self._results: dict[str, Any] = {"rule": self.weighting.rule_name}

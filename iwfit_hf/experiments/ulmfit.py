@@ -3,6 +3,7 @@
 import copy
 import random
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,17 @@ def default_decay(groups: int) -> float:
     return 2.6 ** -min(1, 4 / max(groups - 1, 1))
 
 
+def _starting_model(flags: Namespace) -> str | None:
+    """The model that stands in for stage one. `--general` may name one too, in place of a corpus."""
+    if flags.general and flags.model_name_or_path:
+        raise ValueError("--general and --model_name_or_path both stand for stage one. Give one of them.")
+    if flags.general and (not Path(flags.general).exists() or Path(flags.general, "config.json").exists()):
+        with suppress(ValueError):  # it is then a Hub data set, or a mistake that reading it will name
+            backbones.open_config(flags.general, flags.trust_remote_code)
+            return flags.general
+    return flags.model_name_or_path
+
+
 class ULMFiTJob(Job):
     """Train a language model on general text, fine-tune it on the target's text, and train a classifier on it."""
 
@@ -95,7 +107,7 @@ class ULMFiTJob(Job):
 
     @classmethod
     def _defaults(cls, given: Namespace) -> dict[str, Any]:
-        name = given.model_name_or_path
+        name = _starting_model(given)
         ours = not name or isinstance(backbones.open_config(name, given.trust_remote_code), AWDLSTMConfig)
         return COMMON | DEFAULTS[given.size if ours else "transformer"]
 
@@ -103,10 +115,8 @@ class ULMFiTJob(Job):
         flags = self._flags
         if flags.target is None:
             raise ValueError("--target is needed: the labelled file, folder or Hub data set to classify.")
-        if flags.general and flags.model_name_or_path:
-            raise ValueError("--general and --model_name_or_path both stand for stage one. Give one of them.")
-        if flags.general and (Path(flags.general) / "config.json").exists():
-            flags.model_name_or_path, flags.general = flags.general, None
+        if name := _starting_model(flags):
+            flags.model_name_or_path, flags.general = name, None
         self._load_target(flags.target)
         self._target.refuse_untaught_labels([])
         # Training rows outside the labelled sample count as unlabelled text. Validation and test rows never do.
