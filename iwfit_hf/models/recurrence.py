@@ -91,14 +91,31 @@ class _Recurrence(torch.autograd.Function):
         return grad_gates, grad_weight, None, None, None
 
 
+def _call(lstm: Any, sequence: Any, state: State, weight: Tensor) -> tuple[Any, Tensor]:
+    """Run torch's own LSTM, with `weight` as its recurrent weight."""
+    replaced = {} if weight is lstm.weight_hh_l0 else {"weight_hh_l0": weight}
+    output, (_, cell) = torch.func.functional_call(lstm, replaced, (sequence, (state[0][None], state[1][None])))
+    return output, cell[0]
+
+
 def _stepwise(
     lstm: Any, inputs: Tensor, index: Tensor | None, packing: Packing, state: State, weight: Tensor
 ) -> tuple[Tensor, Tensor]:
+    sizes = packing.step_sizes
+    if (
+        index is None
+        and sizes[0] == sizes[-1]
+        and inputs.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        # With no padding to skip, as in a language model's lanes, oneDNN's own kernel is faster.
+        output, cell = _call(lstm, inputs.view(len(sizes), sizes[0], -1).transpose(0, 1), state, weight)
+        return output.transpose(0, 1).flatten(0, 1), cell
     gates = F.linear(inputs, lstm.weight_ih_l0, lstm.bias_ih_l0 + lstm.bias_hh_l0).to(weight.dtype)
     if index is not None:
         gates = gates.index_select(0, index)
     with torch.autocast(gates.device.type, enabled=False):
-        hidden, cells, _ = _Recurrence.apply(gates, weight, *state, packing.step_sizes)
+        hidden, cells, _ = _Recurrence.apply(gates, weight, *state, sizes)
     return hidden, cells[packing.ends]
 
 
@@ -106,9 +123,8 @@ def _packed(
     lstm: Any, inputs: Tensor, index: Tensor | None, packing: Packing, state: State, weight: Tensor
 ) -> tuple[Tensor, Tensor]:
     sequence = PackedSequence(inputs if index is None else inputs[index], torch.tensor(packing.step_sizes))
-    replaced = {} if weight is lstm.weight_hh_l0 else {"weight_hh_l0": weight}
-    output, (_, cell) = torch.func.functional_call(lstm, replaced, (sequence, (state[0][None], state[1][None])))
-    return output.data.to(weight.dtype), cell[0]
+    output, cell = _call(lstm, sequence, state, weight)
+    return output.data.to(weight.dtype), cell
 
 
 def run_lstm(

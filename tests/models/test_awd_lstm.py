@@ -25,9 +25,10 @@ def tokens(*shape):
     return torch.randint(2, 20, shape)
 
 
-def test_the_encoder_equals_fastais_over_two_windows():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # oneDNN's kernel, and our own loop
+def test_the_encoder_equals_fastais_over_two_windows(dtype):
     awdlstm = pytest.importorskip("fastai.text.models.awdlstm")
-    ours, theirs = build().model, awdlstm.AWD_LSTM(20, 8, 12, 3).eval()
+    ours, theirs = build().model.to(dtype), awdlstm.AWD_LSTM(20, 8, 12, 3).eval().to(dtype)
     weights = {"encoder.weight": ours.embedding.weight, "encoder_dp.emb.weight": ours.embedding.weight}
     for depth, layer in enumerate(ours.layers):
         for name, value in layer.named_parameters():
@@ -72,10 +73,11 @@ def test_activation_masks_hold_across_time(place, module, monkeypatch):
     assert 0.35 < dropped.float().mean() < 0.65
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # oneDNN's kernel, and our own loop
 @pytest.mark.parametrize("path", ["_stepwise", "_packed"])
-def test_whole_words_and_single_recurrent_weights_are_dropped(path, monkeypatch):
+def test_whole_words_and_single_recurrent_weights_are_dropped(path, dtype, monkeypatch):
     monkeypatch.setattr(recurrence, "_stepwise", getattr(recurrence, path))
-    model = build(**only("embedding") | {"weight_dropout": 0.5}).train().model
+    model = build(**only("embedding") | {"weight_dropout": 0.5}).train().to(dtype).model
     draws = []
     for _ in range(10):
         model.zero_grad()
