@@ -34,6 +34,7 @@ def test_the_encoder_equals_fastais_over_two_windows(dtype):
         for name, value in layer.named_parameters():
             weights[f"rnns.{depth}.{name}_raw" if name == "weight_hh_l0" else f"rnns.{depth}.module.{name}"] = value
     theirs.load_state_dict(weights)
+    theirs.reset()  # which makes its first state in the new dtype
     state = None
     for window in tokens(3, 14).split(7, dim=1):
         output = ours(window, lstm_state=state)
