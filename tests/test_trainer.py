@@ -13,7 +13,17 @@ from transformers import EarlyStoppingCallback, Trainer, default_data_collator
 from iwfit_hf import InstanceWeightedTrainer, LSTMConfig, LSTMForSequenceClassification, compatibility
 from iwfit_hf.weighting.losses import RowLossReader
 
-from tests.tiny import assert_same_parameters, assert_same_run, bert, cross_entropy, fit, make, reference, rows
+from tests.tiny import (
+    assert_same_parameters,
+    assert_same_run,
+    bert,
+    cross_entropy,
+    fit,
+    make,
+    penalty,
+    reference,
+    rows,
+)
 
 OVERRIDDEN = [
     name
@@ -141,10 +151,6 @@ def test_a_retry_at_a_smaller_batch_starts_afresh(tmp_path):
         return default_data_collator(batch)
 
     assert_same_run(fit(tmp_path, data_collator=cramped, auto_find_batch_size=True), fit(tmp_path, batch=7))
-
-
-def penalty(model):
-    return 0.1 * model.classifier.weight.square().sum()
 
 
 class Penalising(InstanceWeightedTrainer):

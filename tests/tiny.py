@@ -92,6 +92,10 @@ def cross_entropy(model, batch):
     return F.cross_entropy(logits, torch.tensor([row["labels"] for row in batch]), reduction="none"), [1] * len(batch)
 
 
+def penalty(model):
+    return 0.1 * model.classifier.weight.square().sum()
+
+
 def reference(model, data, rule="soft_mixing", batch=8, epochs=4, row_losses=cross_entropy, **options):
     """Return the trained copy of the model, and each row's losses."""
     model, history, average = copy.deepcopy(model).train(), defaultdict(list), 1.0

@@ -7,6 +7,9 @@ from accelerate.utils import broadcast_object_list
 from huggingface_hub import whoami
 from transformers import TrainingArguments
 
+from ..weighting.storage import PRIVATE_FOLDER
+from . import results
+
 _MODEL_FILES = (
     "config.json",
     "adapter_config.json",
@@ -15,7 +18,7 @@ _MODEL_FILES = (
     "checkpoint-*",
     "_stages/*/*",
 )
-_RESULT_FILES = ("README.md", "all_results.json", "tokenizer.json", "_iwfit")
+_RESULT_FILES = ("README.md", results.FILE_NAME, "tokenizer.json", PRIVATE_FOLDER)
 
 
 def unused_folder() -> str:
@@ -30,7 +33,7 @@ def check_output(args: TrainingArguments) -> None:
     if args.resume_from_checkpoint:
         # Results are written last. A pushed run has a config in its folder while it is still training.
         foreign = (folder / "config.json").exists() and not any(folder.glob("checkpoint-*"))
-        if foreign or (folder / "all_results.json").exists():
+        if foreign or (folder / results.FILE_NAME).exists():
             raise ValueError(
                 f"--output_dir {folder} already holds a finished model, so there is nothing to resume. To train it "
                 "further, pass it as --model_name_or_path with another --output_dir."

@@ -16,6 +16,7 @@ from tests.tiny import (
     bert,
     fit,
     make,
+    penalty,
     reference,
     rows,
 )
@@ -143,10 +144,6 @@ def test_an_unsupported_task_is_refused(tmp_path):
     data = [{"input_ids": row["input_ids"], "start_positions": 1, "end_positions": 2} for row in rows()]
     with pytest.raises(ValueError, match='no "labels" tensor.*stock Trainer'):
         fit(tmp_path, bert(tf.BertForQuestionAnswering), data)
-
-
-def penalty(model):
-    return 0.1 * model.classifier.weight.square().sum()
 
 
 class Penalised(tf.BertForSequenceClassification):
