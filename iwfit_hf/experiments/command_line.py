@@ -24,7 +24,7 @@ COMMON_DEFAULTS = {
 
 def parse(
     parser: HfArgumentParser, argv: Sequence[str] | None, defaults: Callable[[Namespace], dict[str, Any]]
-) -> tuple[Namespace, TrainingArguments]:
+) -> Namespace:
     """Add the flags of `TrainingArguments`, and parse twice: the first time to choose the defaults."""
     parser._add_dataclass_arguments(TrainingArguments)
     parser.set_defaults(optim=None, lr_scheduler_type=None, dataloader_pin_memory=torch.cuda.is_available())
@@ -39,5 +39,9 @@ def parse(
     elif "steps" in (flags.save_strategy, flags.eval_strategy) and flags.load_best_model_at_end:
         flags.save_strategy = flags.eval_strategy = "steps"
         flags.save_steps = flags.eval_steps = flags.eval_steps or flags.save_steps
+    return flags
+
+
+def training_arguments(flags: Namespace) -> TrainingArguments:
     chosen = {field.name: getattr(flags, field.name) for field in fields(TrainingArguments) if field.init}
-    return flags, TrainingArguments(**{name: value for name, value in chosen.items() if value is not None})
+    return TrainingArguments(**{name: value for name, value in chosen.items() if value is not None})

@@ -22,7 +22,7 @@ from ..weighting.resuming import last_complete_checkpoint
 from . import flags as flag_groups
 from . import results
 from .backbones import match_classes
-from .command_line import parse
+from .command_line import parse, training_arguments
 from .encoding import Padder, encode, only_logits
 from .output import check_output, unused_folder
 from .target import Target
@@ -56,12 +56,17 @@ class Job:
     @classmethod
     def from_command_line(cls, argv: Sequence[str] | None = None) -> Self:
         """Read the flags and the data, and build the model. Bad input ends the program here, with a message."""
+        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+        with plain_errors():
+            flags = parse(cls._parser(), argv, cls._defaults)
+            return cls(flags, training_arguments(flags))
+
+    @classmethod
+    def _parser(cls) -> HfArgumentParser:
         parser = HfArgumentParser([], prog=cls._command, description=cls.__doc__, allow_abbrev=False)
         cls._add_flags(parser)
         flag_groups.add_target(parser)
-        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-        with plain_errors():
-            return cls(*parse(parser, argv, cls._defaults))
+        return parser
 
     @classmethod
     def _add_flags(cls, parser: HfArgumentParser) -> None:

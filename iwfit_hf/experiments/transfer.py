@@ -133,6 +133,16 @@ class TransferJob(Job):
         if not self._source:
             say(f"There is no source, so the {name} learns from the target alone.")
 
+    def _adopt_source_labels(self) -> list[int]:
+        """Give the model the source's classes, spelt as the target spells them, and return their ids."""
+        assert self._source
+        spelling = {label_key(name): name for name in self._target.labels}
+        own = self._renamed(self._source["train"].features["label"].names)
+        names = [spelling.get(label_key(name), name) for name in own]
+        backbones.match_classes(self.model, self._known_labels, list(dict.fromkeys(names)), "Source")
+        self._known_labels = list(self.model.config.id2label.values())
+        return [self.model.config.label2id[name] for name in names]
+
     def pretrain(self) -> None:
         """Train on the source, unweighted, and keep the epoch that is best on its validation rows."""
         if not self._source:
@@ -141,14 +151,8 @@ class TransferJob(Job):
         if self._finished(folder):
             self.model = backbones.open_classifier(str(folder), self.tokenizer, self._flags.trust_remote_code)
         else:
-            spelling = {label_key(name): name for name in self._target.labels}
-            names = [
-                spelling.get(label_key(name), name)
-                for name in self._renamed(self._source["train"].features["label"].names)
-            ]
-            backbones.match_classes(self.model, self._known_labels, list(dict.fromkeys(names)), "Source")
             args = self._stage_args(folder, num_train_epochs=self._flags.source_epochs)
-            arguments = self._trainer_arguments(args, self._source, [self.model.config.label2id[n] for n in names], {})
+            arguments = self._trainer_arguments(args, self._source, self._adopt_source_labels(), {})
             say(f"Pre-training on {len(self._source['train']):,} source rows")
             trainer = InstanceWeightedTrainer(**arguments, weighting="uniform")
             self._save_stage(trainer, trainer.train().metrics)

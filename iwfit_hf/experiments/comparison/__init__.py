@@ -1,0 +1,1 @@
+"""`iwfit compare`: several methods over several seeds, and whether they differ."""

@@ -1,0 +1,58 @@
+"""How long a comparison will take, from a few timed steps, and then from the tasks that have ended."""
+
+import math
+from argparse import Namespace
+
+from .planning import Run
+
+_SETUP_SECONDS = 2.0
+_SECONDS_TO_READ_A_ROW = 3e-4
+
+
+def _rows(flags: Namespace, speed: dict[str, float], name: str, limit: str) -> float:
+    return min(speed[name], getattr(flags, limit) or math.inf)
+
+
+def _seconds(speed: dict[str, float], read: float, trained: float, scored: float) -> float:
+    work = trained * speed["train_seconds"] + scored * speed["score_seconds"]
+    return _SETUP_SECONDS + read * _SECONDS_TO_READ_A_ROW + work
+
+
+def of_pretraining(flags: Namespace, speed: dict[str, float]) -> float:
+    rows = _rows(flags, speed, "source", "max_source_samples")
+    return _seconds(speed, 2 * rows, rows * flags.source_epochs, speed["validation"] * flags.source_epochs)
+
+
+def of_run(run: Run, speed: dict[str, float]) -> float:
+    flags, test = run.flags, speed["validation" if run.flags.validation_only else "test"]
+    rows = _rows(flags, speed, "train", "max_train_samples")
+    if run.kind == "src_only":
+        return _seconds(speed, rows + test, 0, speed["validation"] + test)
+    if run.kind == "all":
+        rows += _rows(flags, speed, "source", "max_source_samples")
+    step = flags.per_device_train_batch_size * flags.gradient_accumulation_steps
+    epochs = flags.max_steps * step / rows if flags.max_steps > 0 else flags.num_train_epochs
+    scored = speed["validation"] * math.ceil(epochs) + test * (epochs if flags.test_every_epoch else 2)
+    return _seconds(speed, rows + test, rows * epochs, scored)
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+class Forecast:
+    def __init__(self, seconds: dict[str, float], jobs: int) -> None:
+        self.left, self.jobs = dict(seconds), jobs
+        self.expected = self.spent = 1.0
+
+    def ended(self, name: str, seconds: float | None) -> None:
+        """`seconds` is None for a task that failed."""
+        expected = self.left.pop(name)
+        if seconds is not None:
+            self.expected, self.spent = self.expected + expected, self.spent + seconds
+
+    def __str__(self) -> str:
+        wall = max(sum(self.left.values()) / self.jobs, *self.left.values(), 0)
+        return in_words(wall * self.spent / self.expected)
