@@ -35,6 +35,10 @@ def refuse_unsupported(trainer: Trainer, finetuning: FineTuningConfig) -> None:
             f"{_sharding(trainer)} flattens the parameters, so layerwise_lr_decay and gradual_unfreezing cannot tell "
             "the layers apart. Use DDP, or turn them off."
         )
+    if finetuning.average_parameters and _sharding(trainer):
+        raise ValueError(f"{_sharding(trainer)} owns the parameters, so they cannot be averaged. Use DDP.")
+    if finetuning.average_parameters and args.optim.startswith("schedule_free"):
+        raise ValueError("A schedule-free optimizer averages the parameters itself. Turn average_parameters off.")
     if finetuning.gradual_unfreezing and (args.ddp_find_unused_parameters is False or args.ddp_static_graph):
         raise ValueError(
             "gradual_unfreezing changes which parameters get a gradient. Leave ddp_find_unused_parameters and "

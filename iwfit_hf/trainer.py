@@ -2,7 +2,8 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from transformers import Seq2SeqTrainer, Trainer
 from transformers.trainer_utils import TrainOutput, unwrap_peft_model
 
 from . import compatibility
+from .finetuning.averaging import ParameterAverage
 from .finetuning.config import FineTuningConfig
 from .finetuning.freezing import GradualUnfreezing, frozen
 from .finetuning.groups import LayerGroups, find_layer_groups
@@ -28,6 +30,7 @@ from .weighting.history import LossHistory
 from .weighting.losses import RowLossReader
 from .weighting.resuming import last_complete_checkpoint, resumed_history
 from .weighting.rules import Rule
+from .weighting.storage import PRIVATE_FOLDER
 from .weighting.training_set import TrainingSet
 from .weighting.weigher import MicroBatch, Weigher
 
@@ -39,7 +42,7 @@ class InstanceWeightedTrainer(Trainer):
 
     Args:
         weighting: A rule's name, a custom rule, or a `WeightingConfig`.
-        finetuning: A `FineTuningConfig`, for ULMFiT's techniques or to freeze a part.
+        finetuning: A `FineTuningConfig`, for ULMFiT's techniques, to freeze a part, or to average the parameters.
 
     Example:
         trainer = InstanceWeightedTrainer(model=model, args=args, train_dataset=train, processing_class=tokenizer)
@@ -68,6 +71,7 @@ class InstanceWeightedTrainer(Trainer):
             self.accelerator.ddp_handler.find_unused_parameters = True
         self._keeper = self.pop_callback(LossHistoryCallback) or LossHistoryCallback()
         self._weigher: Weigher | None = None
+        self._average: ParameterAverage | None = None
         self._tagging: rows.TaggingCollator | None = None
         self._own_share: Tensor | None = None  # what training_step returns, unless a subclass adds to the loss
         self._slanted: LambdaLR | None = None
@@ -109,10 +113,12 @@ class InstanceWeightedTrainer(Trainer):
         reader = RowLossReader(model, self.label_names, self.args.label_smoothing_factor)
         owner = compatibility.gradient_owner(self)
         self._weigher = Weigher(self.weighting, data, reader, self._keeper, self.accelerator.num_processes, owner)
+        resume_from = Path(checkpoint, PRIVATE_FOLDER) if checkpoint else None
+        self._average = ParameterAverage(model, self.finetuning.average_parameters, resume_from)
         self._saved = None
 
         # Ours come first, so that users' callbacks see the history with the step in it.
-        temporary = [self._weigher]
+        temporary = [self._weigher, self._average]
         if self.finetuning.gradual_unfreezing:
             temporary.append(GradualUnfreezing(self.layer_groups()))
         others = [callback for callback in self.callback_handler.callbacks if callback is not self._keeper]
@@ -121,7 +127,7 @@ class InstanceWeightedTrainer(Trainer):
             with frozen(model, self.finetuning.freeze):
                 output = super()._inner_training_loop(batch_size, **kwargs)
         finally:
-            self._weigher = None
+            self._weigher = self._average = None
             for callback in temporary:
                 self.remove_callback(callback)
         labels = getattr(getattr(model, "config", None), "id2label", None) or {}
@@ -254,6 +260,26 @@ class InstanceWeightedTrainer(Trainer):
                 "Call super().create_optimizer() and super().create_scheduler(), or turn those settings off."
             )
 
+    # What sees the average. After training, the model holds it for good.
+
+    def _averaged(self) -> AbstractContextManager:
+        return self._average.applied() if self._average else nullcontext()
+
+    @wraps(Trainer.evaluate)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._averaged():
+            return super().evaluate(*args, **kwargs)
+
+    @wraps(Trainer.predict)
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._averaged():
+            return super().predict(*args, **kwargs)
+
+    @wraps(Trainer.save_model)
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with self._averaged():
+            super().save_model(*args, **kwargs)
+
     # Saving
 
     def _save_history(self, folder: str) -> None:
@@ -266,6 +292,8 @@ class InstanceWeightedTrainer(Trainer):
         step = self.state.global_step
         self._saved = step, str(Path(self._get_output_dir(trial), f"checkpoint-{step}"))
         self._save_history(self._saved[1])
+        if self._average and self.args.should_save and not self.args.save_only_model:
+            self._average.save(Path(self._saved[1], PRIVATE_FOLDER))
         super()._save_checkpoint(model, trial)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:

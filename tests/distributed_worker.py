@@ -16,6 +16,8 @@ from tests.weighting.test_tasks import gpt2, task_rows
 
 SHUFFLED = {"train_sampling_strategy": "random", "max_grad_norm": 0.5, "epochs": 3}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
+BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+ROBUST = {"weighting": "noise_robust", "finetuning": FineTuningConfig(average_parameters=True)}
 
 
 class Oversampling(InstanceWeightedTrainer):
@@ -36,6 +38,7 @@ def cases(processes):
         "tokens": {"model": gpt2(), "data": task_rows("causal") * 2, "learning_rate": 0.05, **cut},
         "dispatched_stream": {"batch": own, **streamed},
         "sharded_stream": {"batch": own, "accelerator_config": {"dispatch_batches": False}, **streamed},
+        "averaged": {"data": data, "batch": own, "eval_dataset": rows(16), **ROBUST, **SHUFFLED, **SAVING, **BEST},
         "finetuning": {
             "data": data,
             "finetuning": FineTuningConfig(0.5, True, True),
@@ -69,8 +72,11 @@ def main(folder, names):
     results = {name: outcome(fit(folder / name, **options)) for name, options in cases(2).items() if name in names}
     assert torch.distributed.get_world_size() == 2
     if "resumed" in names:
-        results["unbroken"] = outcome(with_dropout(folder / "unbroken"))
-        results["resumed"] = outcome(with_dropout(folder / "resumed", resume=str(folder / "unbroken/checkpoint-4")))
+        for name, options in [("plain", {}), ("robust", ROBUST)]:
+            whole = folder / f"unbroken {name}"
+            results[whole.name] = outcome(with_dropout(whole, **options))
+            again = with_dropout(folder / f"resumed {name}", resume=str(whole / "checkpoint-4"), **options)
+            results[f"resumed {name}"] = outcome(again)
     torch.save(results, folder / f"rank-{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

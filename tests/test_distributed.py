@@ -37,10 +37,11 @@ def test_two_processes_equal_one(name, folder, tmp_path):
     assert list(LossHistory.load(folder / name).to_dataset()["visits"]) == expected["history"]["visits"]
 
 
-def test_two_processes_resume_exactly_with_dropout(folder):
-    results = torch.load(folder / "rank-1.pt")
-    del results["resumed"]["loss"], results["unbroken"]["loss"]  # which Trainer averages from the resume on
-    assert_same(results["resumed"], results["unbroken"])
+@pytest.mark.parametrize("name", ["plain", "robust"])
+def test_two_processes_resume_exactly_with_dropout(name, folder):
+    resumed, unbroken = (torch.load(folder / "rank-1.pt")[f"{run} {name}"] for run in ("resumed", "unbroken"))
+    del resumed["loss"], unbroken["loss"]  # which Trainer averages from the resume on
+    assert_same(resumed, unbroken)
 
 
 def test_two_machines_equal_one_process(tmp_path):

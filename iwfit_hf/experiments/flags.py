@@ -81,6 +81,7 @@ def add_target(parser: ArgumentParser) -> None:
     add_switch(group, "gradual_unfreezing", "thaw the layer groups from the top")
     group.add_argument("--layer_groups", nargs="+", help="module names, bottom to top; commas join several")
     group.add_argument("--freeze", choices=["embedding", "encoder"], help="keep that part fixed")
+    add_switch(group, "average_parameters", "evaluate and save a moving average of the parameters")
 
 
 def pairs(words: list[str] | None, flag: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The settings of ULMFiT's techniques."""
+"""The settings of ULMFiT's techniques, of freezing and of averaging."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ class FineTuningConfig:
         gradual_unfreezing: Start with the top group alone, and thaw the others from the top.
         layer_groups: The groups from bottom to top, each a module name or a list of them. `*` matches anything.
         freeze: Keep the `"embedding"`, or the whole `"encoder"` with it, fixed for the run.
+        average_parameters: Evaluate and save a moving average of the parameters, and end training with it.
     """
 
     layerwise_lr_decay: float | None = None
@@ -23,6 +24,7 @@ class FineTuningConfig:
     gradual_unfreezing: bool = False
     layer_groups: Sequence[str | Sequence[str]] | None = None
     freeze: str | None = None
+    average_parameters: bool = False
 
     def __post_init__(self) -> None:
         decay, groups = self.layerwise_lr_decay, self.layer_groups

@@ -43,6 +43,12 @@ def split_list(words: list[str]) -> list[str]:
     return list(dict.fromkeys(part for word in words for part in re.split(r"[,\s]+", word) if part))
 
 
+def split_methods(words: list[str]) -> list[str]:
+    """Commas may part the methods, and may also lie within a method's own flags."""
+    parts = (part for word in words for part in re.split(rf",\s*(?=$|{'|'.join(METHODS)})", word))
+    return list(filter(None, parts))
+
+
 def read_seeds(words: list[str]) -> list[int]:
     parts = split_list(words)
     if not all(part.isdecimal() and int(part) < 2**32 for part in parts):

@@ -44,6 +44,8 @@ def _refuse_meaningless(flags: Namespace) -> None:
         raise ValueError("A comparison keeps no fine-tuned model to push. Use --push_to_hub with `iwfit train`.")
     if flags.eval_strategy != "epoch" or flags.eval_delay:
         raise ValueError("A comparison validates after every epoch. Leave out --eval_strategy and --eval_delay.")
+    if flags.num_train_epochs <= 0 and flags.max_steps <= 0:
+        raise ValueError("--num_train_epochs must be above 0. The method src_only is the one that does not fine-tune.")
     if flags.metric_for_best_model.removeprefix("eval_") not in ("accuracy", "macro_f1", "loss"):
         raise ValueError(f"--metric_for_best_model {flags.metric_for_best_model} must be accuracy, macro_f1 or loss.")
     flag_groups.weighting_config(flags)
@@ -82,8 +84,7 @@ class Plan:
                 raise ValueError(f"--output_dir {folder} is inside {data}, and would be read as data. Choose another.")
 
     def _methods(self, default: Sequence[str]) -> list[str]:
-        given = self.flags.methods
-        methods = [one for word in given for one in re.split(r",\s*(?=[a-z])|,$", word) if one] if given else default
+        methods = compare_flags.split_methods(self.flags.methods) if self.flags.methods else default
         return list(dict.fromkeys([*[self.baseline] * (self.baseline not in methods), *methods]))
 
     def _own_table(self) -> tuple[list[Table], list[str]]:

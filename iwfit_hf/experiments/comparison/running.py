@@ -1,7 +1,5 @@
 """What a worker does: time a few steps, pre-train, or run one method with one seed."""
 
-import copy
-import shutil
 import tempfile
 import time
 from argparse import Namespace
@@ -78,7 +76,8 @@ class ComparedJob(TransferJob):
         words = row_groups.source_words(self._source["train"], self._target.splits["train"])
         storage.write(made / STAGE_NOTES, {"source_words": words, "results": self._results})
         folder.parent.mkdir(exist_ok=True)
-        shutil.move(made, folder)
+        if not folder.exists():  # another command may have made it meanwhile
+            made.rename(folder)
 
     def _spoil_labels(self) -> None:
         splits, flags = self._target.splits, self._flags
@@ -104,7 +103,7 @@ class ComparedJob(TransferJob):
 
     def compare(self, kind: str, source_words: list[str] | None) -> dict[str, Any]:
         splits = self._target.splits
-        clean = copy.copy(splits["train"])
+        clean = splits["train"]
         self._spoil_labels()
         if self._flags.validation_only:
             splits["test"] = splits["validation"]
@@ -147,7 +146,7 @@ def run_method(flags: Namespace, work: Path, stage: Path | None, kind: str, abou
         about = about | {"pretrained": content_digest(stage, "*.safetensors")}
     elif kind == "all":
         changes["id_column"] = None  # the source's rows have none
-    elif flags.source:
+    elif flags.source and flags.source_epochs:
         changes |= _NO_SOURCE
     with tempfile.TemporaryDirectory(dir=work) as scratch:
         results = ComparedJob(flags, scratch, **changes).compare(kind, words)

@@ -70,11 +70,11 @@ def _end_with(parent: Any) -> None:
     os._exit(1)
 
 
-def _start_worker(devices: Any, threads: int) -> None:
+def _start_worker(devices: Any) -> None:
     if (device := devices.get()) is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = device
-    os.environ["RAYON_NUM_THREADS"] = str(threads)
-    torch.set_num_threads(threads)
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
     datasets.disable_progress_bars()
     transformers.logging.set_verbosity_error()
     threading.Thread(target=_end_with, args=[multiprocessing.parent_process()], daemon=True).start()
@@ -90,7 +90,7 @@ class Workers:
             queue = context.Queue()
             for number in range(jobs):
                 queue.put(devices[number % len(devices)] if devices else None)
-            self.pool = ProcessPoolExecutor(jobs, context, _start_worker, (queue, 1))
+            self.pool = ProcessPoolExecutor(jobs, context, _start_worker, (queue,))
 
     def __enter__(self) -> Self:
         return self

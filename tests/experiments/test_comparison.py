@@ -1,0 +1,267 @@
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+
+from iwfit_hf.cli import main
+from iwfit_hf.experiments.comparison import row_groups, running, workers
+from iwfit_hf.experiments.comparison.planning import Plan
+
+from tests.commands import run, snapshot
+from tests.launching import ROOT
+
+ALONE = "--model_name_or_path cnn --target target --num_train_epochs 2 --max_seq_length 9"
+BOTH = f"{ALONE} --source source.csv --source_epochs 1"
+
+
+def compare(line, out="out"):
+    main(["compare", "--output_dir", out, "--jobs", "1", "--use_cpu", *shlex.split(line)])
+    return json.loads(Path(out, "comparison.json").read_text())["tables"][0]["cells"][0]["methods"]
+
+
+def stored(pattern, out="out"):
+    return [json.loads(path.read_text()) for path in sorted(Path(out, "runs").glob(pattern))]
+
+
+def outcomes(pattern, out="out"):
+    return [[one[key] for key in ("best", "last", "curves")] for one in stored(pattern, out)]
+
+
+def test_each_method_scores_what_the_main_job_scores(capsys):
+    flags = f"{BOTH} --num_train_epochs 4 --metric_for_best_model loss --greater_is_better true"  # so best is not last
+    found = compare(f"{flags} --methods tgt_only,src_only, all stock loss+epsilon=0 --seeds 7 8")
+    printed = capsys.readouterr().out
+    assert list(found) == ["uniform", "tgt_only", "src_only", "all", "stock", "loss+epsilon=0"]
+    assert "that will take about" in printed
+    assert "`stock` against `uniform`: at the best epoch, no measurable difference" in printed
+    assert "| `loss+epsilon=0` | 2 |" in Path("out/comparison.md").read_text()
+    assert sorted(path.name for path in Path("out/figures").iterdir()) == ["differences-own.png", "epochs-1.png"]
+
+    (stage,) = Path("out/_pretrained").iterdir()
+    alone = flags.replace("--source source.csv", "") + " --seed 8"
+    tuned = f"train {alone} --model_name_or_path {stage} --rule loss --epsilon 0"
+    best, last = run(tuned, "best"), run(f"{tuned} --save_strategy no", "last")
+    second = stored("loss-*")[1]
+    assert second["best"]["epoch"] == best["best_epoch"] < second["last"]["epoch"] == 4
+    assert [second[when]["test_accuracy"] for when in ("best", "last")] == [
+        one["test_accuracy"] for one in (best, last)
+    ]
+    assert found["src_only"]["best"]["mean"] == best["test_accuracy_before"]
+    scratch = run(f"train {alone} --rule uniform", "scratch")
+    assert stored("tgt_only-*")[1]["best"]["test_accuracy"] == scratch["test_accuracy"]
+    assert stored("all-*")[0]["train_rows"] == 200 + 270
+    assert outcomes("stock-*") == outcomes("uniform-*")
+
+    scores, plain = ([one["last"]["test_accuracy"] for one in stored(name)] for name in ("loss-*", "uniform-*"))
+    last = found["loss+epsilon=0"]["last"]
+    assert last["standard_error"] == pytest.approx(abs(scores[0] - scores[1]) / 2)
+    assert last["difference"]["mean"] == pytest.approx(np.mean(scores) - np.mean(plain))
+
+
+def test_methods_share_rows_flips_and_batch_order_and_seeds_share_the_sample(monkeypatch):
+    seen, compute_loss = {}, running.InstanceWeightedTrainer.compute_loss
+
+    def spy(self, model, inputs, *args, **kwargs):
+        if model.training:
+            batch = zip(map(tuple, inputs["input_ids"].tolist()), inputs["labels"].tolist())
+            seen.setdefault((self.weighting.rule, self.args.seed), []).extend(batch)
+        return compute_loss(self, model, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(running.InstanceWeightedTrainer, "compute_loss", spy)
+    compare(f"{ALONE} --methods loss+test_every_epoch --seeds 2 --data_seed 3 --max_train_samples 50 --flip_labels .3")
+    assert seen["uniform", 0] == seen["loss", 0]
+    first, second = ([text for text, _ in seen["uniform", seed]] for seed in (0, 1))
+    assert first != second
+    assert sorted(first) == sorted(second)
+    assert sorted(seen["uniform", 0]) != sorted(seen["uniform", 1])
+
+
+def test_flips_reach_the_validation_rows_and_not_the_test_rows():
+    flags = f"{ALONE} --max_seq_length 30 --num_train_epochs 6 --methods uniform --seeds 1 --flip_labels 0.25"
+    found = compare(flags)["uniform"]["last"]
+    assert found["mean"] > 0.8 > found["validation_accuracy"]
+    assert compare(f"{flags} --validation_only")["uniform"]["last"]["mean"] == found["validation_accuracy"]
+    assert "These are validation scores" in Path("out/comparison.md").read_text()
+
+
+def test_scoring_every_epoch_leaves_the_run_as_it_is():
+    compare(f"{ALONE} --methods uniform+average_parameters uniform+average_parameters+test_every_epoch --seeds 1")
+    plain, traced = sorted(
+        (one for one in stored("*") if one["settings"].get("average_parameters")),
+        key=lambda one: one["curves"]["test"],
+    )
+    assert (plain["best"], plain["last"]) == (traced["best"], traced["last"])
+    assert traced["curves"]["test"][-1] == plain["last"]["test_accuracy"]
+
+
+def test_finished_runs_are_kept_and_other_settings_or_data_never_mix(capsys):
+    flags = f"{BOTH} --methods uniform --seeds 1"
+    compare(flags)
+    before = snapshot("out/runs") | snapshot("out/_pretrained")
+    shutil.copytree("target", "moved/target")
+    compare(f"{flags} --target moved/target --disable_tqdm true")
+    assert "1 of the 1 runs are in out already" in capsys.readouterr().out
+    assert compare(f"{flags} --num_train_epochs 1")["uniform"]["last"]["epoch"] == 1
+    assert len(list(Path("out/_pretrained").iterdir())) == 1
+    pd.read_csv("target/train.csv")[:150].to_csv("target/train.csv", index=False)
+    assert compare(flags)["uniform"]["seeds"] == [0]
+    assert sorted(one["train_rows"] for one in stored("*")) == [150, 200, 200]
+    assert before.items() <= snapshot("out").items()
+
+
+def test_another_pretrained_model_is_refused_and_the_same_one_is_made_again():
+    compare(f"{BOTH} --methods uniform --seeds 1")
+    shutil.rmtree("out/_pretrained")
+    assert compare(f"{BOTH} --methods uniform --seeds 2")["uniform"]["seeds"] == [0, 1]
+    (weights,) = Path("out/_pretrained").glob("*/model.safetensors")
+    weights.write_bytes(weights.read_bytes()[:-1] + b"?")
+    with pytest.raises(SystemExit, match="is not the model that the finished run"):
+        compare(f"{BOTH} --methods uniform --seeds 3")
+
+
+def test_a_killed_parallel_comparison_goes_on_to_the_result_of_a_serial_one(capsys):
+    flags = f"{BOTH} --methods loss --seeds 3"
+    command = [sys.executable, "-m", "iwfit_hf", "compare", *flags.split(), "--output_dir", "out", "--jobs", "2"]
+    process = subprocess.Popen([*command, "--use_cpu"], stdout=subprocess.PIPE)
+    while process.poll() is None and not list(Path("out/runs").glob("*.json")):
+        time.sleep(0.02)
+    process.kill()
+    process.communicate(timeout=120)  # the workers hold the pipe open until they too have ended
+    early = {path: path.stat().st_mtime_ns for path in Path("out/runs").glob("*.json")}
+    assert 0 < len(early) < 6
+    main(["report", "out"])
+    assert f"Only {len(early)} of its 6 runs have finished" in capsys.readouterr().out
+    compare(flags)
+    compare(flags, "serial")
+    assert outcomes("*.json") == outcomes("*.json", "serial")
+    assert early == {path: path.stat().st_mtime_ns for path in early}
+
+
+def test_a_failed_run_costs_no_other():
+    with pytest.raises(SystemExit, match="These failed.*loss-seed0"):
+        compare(f"{ALONE} --methods loss+weight_column=absent focal --seeds 1")
+    assert [one["method"] for one in stored("*")] == ["focal", "uniform"]
+
+
+def test_a_dry_run_trains_nothing(capsys):
+    main(["compare", *f"{BOTH} --dry_run --output_dir out --jobs 1".split()])
+    assert "Runs to do: 10, and pre-trainings: 1" in capsys.readouterr().out
+    assert [path.name for path in Path("out").iterdir()] == ["_work"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--methods soft_mixin", 'Did you mean "soft_mixing"'),
+        ("--methods all", "needs a --source"),
+        ("--methods loss+max_eval_samples=5", "Methods share max_eval_samples"),
+        ("--methods loss+epsilon=-1", "epsilon=-1.0 must be"),
+        ("--seeds 0", "one number is a count"),
+        ("--seeds many", "must be a count"),
+        ("--push_to_hub", "no fine-tuned model to push"),
+        ("--eval_strategy no", "validates after every epoch"),
+        ("--tables 1", "belong to a preset"),
+        ("--preset small", "from --data_dir"),
+        ("--label_column stars", "stars"),
+        ("--output_dir target/out", "would be read as data"),
+        ("--output_dir source.csv", "is a file"),
+    ],
+)
+def test_bad_input_stops_the_command_before_any_run(flags, message):
+    with pytest.raises(SystemExit, match=message):
+        compare(f"{ALONE} {flags}")
+    assert not stored("*")
+
+
+def test_a_folder_with_other_peoples_figures_is_refused():
+    Path("out/figures").mkdir(parents=True)
+    with pytest.raises(SystemExit, match="holds figures"):
+        compare(ALONE)
+
+
+def test_names_stay_text_in_the_table_and_the_figures():
+    name = r"<b>$\oops$|[x]"
+    shutil.copytree("target", name)
+    compare(f"{ALONE} --target '{name}' --seeds 1 --num_train_epochs 1")
+    assert r"\<b\>\$\\oops\$\|\[x\]" in Path("out/comparison.md").read_text()
+
+
+def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2")
+    monkeypatch.setattr(workers.torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda jobs, context, start, arguments: arguments[0])
+    queue = workers.Workers(3, workers.gpus()).pool
+    assert [queue.get() for _ in range(3)] == ["5", "2", "5"]
+
+
+def test_groups_of_rows():
+    def split(texts, labels=None):
+        rows = datasets.Dataset.from_dict({"text": texts, "label": labels or [0] * len(texts)})
+        return rows.cast_column("label", datasets.ClassLabel(names=["usual", "odd"]))
+
+    words = row_groups.source_words(split(["The battery, the screen"]), split(["the soup"]))
+    test = split(["THE soup!", "soup with a Battery.", "new"], [1, 0, 1])
+    assert row_groups.by_words(test, words)["target-only"].tolist() == [True, False, True]
+    assert row_groups.rare_class(split(["a"] * 6, [0] * 5 + [1]), test)["rare class odd"].tolist() == [
+        True,
+        False,
+        True,
+    ]
+    assert row_groups.rare_class(split(["a"] * 5, [0] * 4 + [1]), test) == {}
+
+
+@pytest.fixture
+def reviews(sample):
+    """The presets' four folders, cut by the example from files in the publishers' formats."""
+    source, target = (rows.assign(stars=rows.index % 5 + 1) for rows in sample)
+    source.assign(title="t")[["stars", "title", "text"]].to_csv("amazon.csv", index=False, header=False)
+    dates = [f"{2014 + row // 75}-03-01 10:00:00" for row in target.index]
+    target.assign(date=dates, stars=target.stars * 1.0).to_json("yelp.json", orient="records", lines=True)
+    script = [sys.executable, ROOT / "examples/cut_reviews.py", "yelp.json", "amazon.csv", "reviews"]
+    subprocess.run([*script, "--scale", "0.0025"], check=True)
+    return target.assign(date=dates)
+
+
+def test_the_cut_samples_are_balanced_apart_and_from_their_year(reviews):
+    parts = {path: pd.read_parquet(path) for path in Path("reviews").glob("*/*.parquet")}
+    assert len(parts) == 10
+    assert pd.concat(parts.values()).text.is_unique
+    assert all(rows.label.value_counts().tolist() == [len(rows) // 5] * 5 for rows in parts.values())
+    years = reviews.set_index("text").date.str[:4]
+    assert all(set(years[rows.text]) == {path.parent.name[5:]} for path, rows in parts.items() if "yelp" in str(path))
+
+
+def test_the_paper_preset_has_the_papers_sizes_and_tables_share_runs(reviews):
+    plan = Plan(["--preset", "paper", "--data_dir", "reviews", "--use_cpu"])
+    tables = {table["name"]: table["cells"] for table in plan.layout["tables"]}
+    assert list(tables) == ["1", "2", *map(str, range(4, 12)), "figure2"]
+
+    def runs(table, cell):
+        return [plan.runs[name] for name in tables[table][cell]["runs"]["soft_mixing"]]
+
+    flags = runs("1", 0)[0].flags
+    sizes = flags.max_source_samples, flags.max_train_samples, flags.max_predict_samples, flags.num_train_epochs
+    assert sizes == (100_000, 10_000, 1000, 50)
+    assert [[one.flags.data_seed for one in runs("1", cell)] for cell in range(3)] == [[0] * 5, [1] * 5, [2] * 5]
+    assert runs("1", 0) == runs("8", 2) == runs("11", 1) == runs("figure2", 0)
+    assert len({runs(table, 0)[0].stage for table in ("1", "8", "9", "11")}) == 1
+    assert [runs("9", cell)[0].flags.max_train_samples for cell in range(3)] == [2500, 5000, 7500]
+    assert [runs("10", cell)[0].shared.max_source_samples for cell in range(3)] == [25_000, 50_000, 75_000]
+    assert runs("11", 0)[0].shared.per_device_train_batch_size == 32
+
+
+def test_a_preset_runs_the_chosen_tables_beside_the_papers_figures(reviews):
+    sizes = "--seeds 1 --num_train_epochs 1 --source_epochs 1 --max_source_samples 40 --max_train_samples 40"
+    main(shlex.split(f"compare --preset small --data_dir reviews --tables 8 9 {sizes} --output_dir out --jobs 1"))
+    text = Path("out/comparison.md").read_text()
+    assert "48.23 (+0.25)" in text
+    assert "Not run: Table 2, Table 4" in text
+    assert sorted(one["train_rows"] for one in stored("uniform-*")) == [10, 20, 30, 40, 40, 40]
