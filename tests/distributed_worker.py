@@ -17,7 +17,10 @@ from tests.weighting.test_tasks import gpt2, task_rows
 SHUFFLED = {"train_sampling_strategy": "random", "max_grad_norm": 0.5, "epochs": 3}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
 BEST = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
-ROBUST = {"weighting": "noise_robust", "finetuning": FineTuningConfig(average_parameters=True)}
+ROBUST = {
+    "weighting": WeightingConfig("noise_robust", prediction_pull=0.5),
+    "finetuning": FineTuningConfig(average_parameters=True),
+}
 
 
 class Oversampling(InstanceWeightedTrainer):

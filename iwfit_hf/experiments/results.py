@@ -5,12 +5,15 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import Trainer
 
 from ..messages import say
+from ..weighting.history import LossHistory
 
 FORMAT_VERSION = 1
 FILE_NAME = "all_results.json"
+MANY_SUSPECTS = 0.07  # docs/wrong-labels.md has the shares on clean and on flipped data
 
 
 def write_results(folder: Path, results: dict[str, Any]) -> None:
@@ -21,6 +24,13 @@ def read_results(folder: Path) -> dict[str, Any]:
     results = json.loads((folder / FILE_NAME).read_text())
     results.pop("format_version", None)
     return results
+
+
+def suspect_share(history: LossHistory, classes: int) -> float:
+    """The share of rows whose label lost to another class, and early on was clearly less likely than a blind guess."""
+    own = history._arrays
+    suspect = (own["early_loss"] > np.log(classes) + 0.3) & (own["mean_margin"] < 0)
+    return float(suspect.sum() / max(np.count_nonzero(own["visits"]), 1))
 
 
 def final_results(trainer: Trainer, scored: dict[str, Any], accuracy_before: float) -> dict[str, Any]:
@@ -37,6 +47,7 @@ def final_results(trainer: Trainer, scored: dict[str, Any], accuracy_before: flo
         "best_epoch": next(entry["epoch"] for entry in state.log_history if entry["step"] == step),
         "chosen_on_validation": chosen,
         "train_samples": len(trainer.train_dataset),
+        "suspect_label_share": suspect_share(trainer.loss_history, trainer.model.config.num_labels),
         "test_samples": rows,
         "test_accuracy_interval": interval(scored["test"].metrics["test_accuracy"], rows),
         "test_accuracy_before": accuracy_before,
@@ -49,6 +60,12 @@ def summarise(results: dict[str, Any], folder: Path) -> None:
     say(f"\nThe model is that of epoch {results['best_epoch']:g}, {how}.")
     say(f"To use it:  import iwfit_hf; pipeline('text-classification', {str(folder)!r})(texts, truncation=True)")
     say(f"Its rows:   iwfit report {shlex.quote(str(folder))}")
+    if (share := results["suspect_label_share"]) >= MANY_SUSPECTS:
+        remedy = "" if results["rule"] == "noise_robust" else " If they are wrong, try --rule noise_robust."
+        say(
+            f"\nThe history suggests many wrong labels: the model kept contradicting {share:.0%} of the training rows."
+        )
+        say(f"The report lists those rows first.{remedy}")
     rows, f1 = results["test_samples"], results["test_macro_f1"]
     say(f"\nOn {rows:,} test rows, macro F1 is {f1:.3f}. Accuracy, with its 95% interval:")
     for title, key in [("before fine-tuning", "test_accuracy_before"), ("after fine-tuning", "test_accuracy")]:

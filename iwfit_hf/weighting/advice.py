@@ -12,6 +12,10 @@ def refuse_on_streams(config: WeightingConfig, known_length: bool) -> None:
             f'The rule "{config.rule}" needs each row\'s history, and a stream has no row positions. Pass '
             'weighting=WeightingConfig(id_column=...), or use the rule "loss".'
         )
+    if config.prediction_pull and config.id_column is None:
+        raise ValueError(
+            "prediction_pull needs each row's history, and a stream has no row positions. Give an id_column."
+        )
     if config.rule == "hard_mixing" and config.burn_in_epochs is not None and not known_length:
         raise ValueError(
             "burn_in_epochs cannot be counted on a stream of unknown length. Leave it out, and the burn-in is a fifth "
@@ -29,7 +33,12 @@ def surprises(config: WeightingConfig, epochs: int | None, rows_per_step: int, h
         )
     if callable(rule) and not has_history:
         yield "A stream without an id_column has no history: the rule will see 0 for visits, mean_loss and loss_std."
-    if epochs is None:
+    if config.prediction_pull and epochs == 1:
+        yield "A single pass has no earlier predictions, so prediction_pull will do nothing."
+    if rule == "noise_robust":
+        if epochs == 1:
+            yield 'A single pass has no history, so "noise_robust" will judge each row by its present margin alone.'
+    elif epochs is None:
         if rule in HISTORY_RULES:
             yield f'"{rule}" needs two earlier visits to a row. Unless the stream repeats, the weights end up equal.'
     elif rule == "variance":

@@ -21,8 +21,8 @@ class WeightingConfig:
     """How rows are weighted. A step descends Σ r·f / Σ r, with r = (metric + ε) × fixed weight × class weight.
 
     Args:
-        rule: `uniform`, `loss`, `variance`, `hard_mixing`, `soft_mixing` or `focal`; or a function from `RuleInputs`
-            to one metric a row, which must not depend on the other rows.
+        rule: `uniform`, `loss`, `variance`, `hard_mixing`, `soft_mixing`, `focal` or `noise_robust`; or a function
+            from `RuleInputs` to one metric a row, which must not depend on the other rows.
         epsilon: ε. By default a moving average of earlier steps' mean metric for the paper's rules, and else 0.
         burn_in_epochs: How long `hard_mixing` uses the loss. By default a fifth of the epochs, and at least 2.
         metric_bounds: `(low, high)` limits on metric + ε.
@@ -30,6 +30,8 @@ class WeightingConfig:
         weight_column: A column of fixed weights.
         class_weights: One weight a class, a mapping from label names or ids (others get 1), or `"balanced"`.
         id_column: A column of stable ids, integers or strings. A stream needs one for rules that use the history.
+        prediction_pull: The share of a row's loss that is taken against its own earlier predictions instead of its
+            label. It is for data with many wrong labels, and harms a rare class.
     """
 
     rule: str | rules.Rule = "soft_mixing"
@@ -40,6 +42,7 @@ class WeightingConfig:
     weight_column: str | None = None
     class_weights: Sequence[float] | Mapping[Any, float] | str | None = None
     id_column: str | None = None
+    prediction_pull: float = 0.0
 
     def __post_init__(self) -> None:
         if not callable(self.rule) and self.rule not in list(rules.RULES):
@@ -51,6 +54,8 @@ class WeightingConfig:
             raise ValueError(f"epsilon={self.epsilon!r} must be a finite number of at least 0, or None.")
         if not _is_weight(self.focal_gamma):
             raise ValueError(f"focal_gamma={self.focal_gamma!r} must be a finite number of at least 0.")
+        if not (_is_weight(self.prediction_pull) and self.prediction_pull < 1):
+            raise ValueError(f"prediction_pull={self.prediction_pull!r} must be at least 0 and below 1.")
         epochs = self.burn_in_epochs
         if epochs is not None and not (isinstance(epochs, Integral) and epochs >= 0):
             raise ValueError(f"burn_in_epochs={epochs!r} must be a whole number of at least 0, or None.")
@@ -81,6 +86,14 @@ class WeightingConfig:
     @property
     def rule_name(self) -> str:
         return self.rule if isinstance(self.rule, str) else getattr(self.rule, "__name__", type(self.rule).__name__)
+
+    def _needing_classes(self) -> str | None:
+        """The setting, if any, that has a meaning on single-label tasks only."""
+        if self.rule in ("focal", "noise_robust"):
+            return f"The rule {self.rule}"
+        return (
+            "class_weights" if self.class_weights is not None else "prediction_pull" if self.prediction_pull else None
+        )
 
     def metric(self, rows: rules.RuleInputs) -> Tensor:
         if self.rule == "hard_mixing":

@@ -25,6 +25,7 @@ _FIELDS: dict[str, tuple[type, float]] = {
     "rival_label": (np.int32, -1),
     "rival_lead": (np.float32, 0),
 }
+_PROBS = "mean_probs"  # one number for each class, and so kept only for a run that pulls toward them
 # An epoch's weights are counted in bins 2.2% apart, from 2^-10 to 2^10. The first bin stands for 0.
 _BIN_VALUES = np.concatenate([[0], np.exp2(np.arange(-320, 321) / 32)])
 _BIN_EDGES = _BIN_VALUES[1:] * np.exp2(-1 / 64)
@@ -99,7 +100,7 @@ class LossHistory:
         arrays, notes = storage.read(storage.history_path(folder))
         history = cls(ids=json.loads(arrays["ids"].tobytes()) if "ids" in arrays else None)
         history._size, history._notes = len(arrays["visits"]), notes
-        history._arrays = {name: arrays[name] for name in _FIELDS}
+        history._arrays = {name: arrays[name] for name in [*_FIELDS, _PROBS] if name in arrays}
         history._weight_counts = list(arrays["weight_counts"])
         if "trace_rows" in arrays:
             history._traces = [(arrays["trace_rows"], arrays["trace_losses"])]
@@ -121,10 +122,10 @@ class LossHistory:
                 self._ids.append(one)
                 self._size += 1
         if self._size > len(self._arrays["visits"]):
-            for name, (kind, blank) in _FIELDS.items():
-                self._arrays[name] = np.concatenate(
-                    [self._arrays[name], np.full(self._size // 4 + len(ids), blank, kind)]
-                )
+            for name, values in self._arrays.items():
+                blank = 0 if name == _PROBS else _FIELDS[name][1]
+                more = np.full((self._size // 4 + len(ids), *values.shape[1:]), blank, values.dtype)
+                self._arrays[name] = np.concatenate([values, more])
         return np.array([self._slots.get(one, -1) for one in ids], np.int64)
 
     def _reorder(self, ids: list) -> None:
@@ -135,13 +136,17 @@ class LossHistory:
             self._traces = [(order.argsort()[slots], losses)]
         self._ids, self._slots = ids, None
 
-    def _recall(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Visits, mean loss and std(h), which are 0 for slot -1."""
-        visits, mean, m2 = np.zeros((3, len(slots)))
-        known = slots >= 0
-        for values, name in [(visits, "visits"), (mean, "mean_loss"), (m2, "m2")]:
-            values[known] = self._arrays[name][slots[known]]
-        return visits.astype(np.int64), mean, spread(m2, visits)
+    def _recall(self, slots: np.ndarray, name: str) -> np.ndarray:
+        """That statistic, which is 0 for slot -1."""
+        values = self._arrays[name]
+        found = np.zeros((len(slots), *values.shape[1:]), values.dtype)
+        found[slots >= 0] = values[slots[slots >= 0]]
+        return found
+
+    def _recall_probs(self, slots: np.ndarray, classes: int) -> np.ndarray:
+        if _PROBS not in self._arrays:
+            self._arrays[_PROBS] = np.zeros((len(self._arrays["visits"]), classes), np.float32)
+        return self._recall(slots, _PROBS)
 
     def _count_weights(self, weights: np.ndarray, epoch: int) -> None:
         while len(self._weight_counts) < epoch:
@@ -171,6 +176,8 @@ class LossHistory:
         own["label"][at] = rows["label"]
         own["mean_margin"][at] += (rows["margin"] - own["mean_margin"][at]) / visits
         own["mean_prob"][at] += (rows["label_prob"] - own["mean_prob"][at]) / visits
+        if "probs" in rows:
+            own[_PROBS][at] += (rows["probs"] - own[_PROBS][at]) / visits[:, None]
         # A majority vote in constant memory (Boyer and Moore), each visit voting with its rival's probability.
         same = own["rival_label"][at] == rows["rival"]
         lead = own["rival_lead"][at] + np.where(same, rows["rival_prob"], -rows["rival_prob"])

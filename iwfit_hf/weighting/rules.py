@@ -1,4 +1,4 @@
-"""The metrics of Wang et al. 2019, and focal weighting. Each gives one number a row."""
+"""The metrics of Wang et al. 2019, focal weighting, and one for wrong labels. Each gives one number a row."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ class RuleInputs:
     epoch: int  # from 1. On a stream of unknown length this counts steps, and so does `num_epochs`.
     num_epochs: int
     label_probs: Tensor | None = None  # the label's probability, on single-label tasks
+    margins: Tensor | None = None  # the label's logit minus the best other one, on single-label tasks
+    mean_margin: Tensor | None = None  # the mean of the earlier margins, or 0
 
 
 Rule = Callable[[RuleInputs], Tensor]
@@ -54,10 +56,17 @@ def focal(rows: RuleInputs, gamma: float = 2.0) -> Tensor:
     return (1 - rows.label_probs) ** gamma
 
 
+def noise_robust(rows: RuleInputs) -> Tensor:
+    """The label's odds against its strongest rival, as a geometric mean over all visits, and at most 1."""
+    assert rows.margins is not None and rows.mean_margin is not None
+    mean = torch.lerp(rows.mean_margin, rows.margins, 1 / (rows.visits + 1).to(rows.margins))
+    return mean.clamp(-30, 0).exp()  # the lower limit keeps it above 0
+
+
 def burn_in(chosen: int | None, num_epochs: int) -> int:
     return max(2, num_epochs // 5) if chosen is None else chosen
 
 
 PAPER_RULES: dict[str, Rule] = {rule.__name__: rule for rule in (uniform, loss, variance, hard_mixing, soft_mixing)}
-RULES: dict[str, Rule] = {**PAPER_RULES, "focal": focal}
-HISTORY_RULES = ("variance", "hard_mixing", "soft_mixing")
+RULES: dict[str, Rule] = {**PAPER_RULES, "focal": focal, "noise_robust": noise_robust}
+HISTORY_RULES = ("variance", "hard_mixing", "soft_mixing", "noise_robust")

@@ -3,6 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from ..epochs import steps_per_epoch
 from ..messages import warn
 from . import advice, columns
+from .balancing import ClassBalance
 from .callback import LossHistoryCallback
 from .config import WeightingConfig
+from .history import spread
 from .losses import RowLosses, RowLossReader, Task, rivalry
 from .normalising import StepNormaliser
+from .pulling import pull_targets, pulled
 from .rows import decode_ids
 from .rules import PAPER_RULES, RuleInputs
 from .training_set import TrainingSet
@@ -31,6 +35,7 @@ class MicroBatch:
     real: Tensor
     coefficients: Tensor | None = None  # set by the first forward pass; a subclass may make more than one
     offset: float = 0.0
+    pull: Tensor | None = None
 
 
 def _join(parts: list[Rows]) -> Rows:
@@ -51,6 +56,7 @@ class Weigher(TrainerCallback):
         self.processes, self.engine_obstacle = processes, engine_obstacle
         self.notes = keeper.history._notes  # what a checkpoint must hold for an exact resume
         self.notes.setdefault("mean_metric", 1.0)
+        self.balance: ClassBalance | None = None
         self.window: deque[MicroBatch] = deque()
         self.statistics: dict[str, list[float]] = defaultdict(list)
         self._clear_step()
@@ -89,7 +95,7 @@ class Weigher(TrainerCallback):
             self.obstacle = self.obstacle or "The model's auxiliary loss shares the gradients"
         if micro.coefficients is None:
             micro.coefficients, micro.offset = self._weigh(micro, found, logits, self.reader.labels(inputs))
-        return (found.losses * micro.coefficients).sum() + micro.offset, auxiliary
+        return (pulled(found.losses, logits, micro.pull) * micro.coefficients).sum() + micro.offset, auxiliary
 
     def _weigh(self, micro: MicroBatch, found: RowLosses, logits: Tensor, labels: Tensor) -> tuple[Tensor, float]:
         own, counted = self._describe(micro, found, logits, labels)
@@ -107,8 +113,8 @@ class Weigher(TrainerCallback):
         coefficients = np.where(counted, own["weight"] * own["targets"], 0) * self.processes / divisor
         # A constant makes the values that Trainer adds up for its log come to the whole step's loss, in each process.
         with np.errstate(invalid="ignore"):
-            self.weighted_sum += shares @ rows["loss"]
-            offset = self.weighted_sum / divisor - self.reported - coefficients @ own["loss"]
+            self.weighted_sum += shares @ rows["descended"]
+            offset = self.weighted_sum / divisor - self.reported - coefficients @ own["descended"]
         self.reported = self.weighted_sum / divisor
         on_device = torch.from_numpy(coefficients).to(found.losses.dtype).to(found.losses.device)
         return on_device, float(offset) if np.isfinite(offset) else 0.0
@@ -125,7 +131,7 @@ class Weigher(TrainerCallback):
         """Everything that is known of this process's rows, with r as "weight", and which of them count."""
         config, history, names = self.config, self.keeper.history, self._names(micro)
         losses = found.losses.detach().cpu()
-        rows = {"loss": losses.numpy(), "targets": found.targets.cpu().double().numpy()}
+        rows = {"loss": losses.numpy(), "descended": losses.numpy(), "targets": found.targets.cpu().double().numpy()}
         counted = micro.real.numpy() & (rows["targets"] > 0)
         if not self.data.stream:
             rows["slot"] = micro.tags["position"].numpy()
@@ -135,28 +141,25 @@ class Weigher(TrainerCallback):
             rows["slot"] = np.full(len(names), -1)
 
         standing = rivalry(logits, labels) if self.reader.task is Task.SINGLE_LABEL else {}
-        if not standing and (config.rule == "focal" or config.class_weights is not None):
+        if not standing and (setting := config._needing_classes()):
             raise ValueError(
-                f"{'The rule focal' if config.rule == 'focal' else 'class_weights'} needs one class a row, which this "
-                f"task does not have. Use another rule, or a weight_column."
+                f"{setting} needs one class a row, which this task does not have. Use another rule or a weight_column."
             )
         rows |= {name: values.numpy() for name, values in standing.items()}
+        if config.prediction_pull:
+            scores = logits.detach().float().cpu()
+            micro.pull = pull_targets(history._recall_probs(rows["slot"], scores.shape[1]), config.prediction_pull)
+            rows |= {"probs": scores.softmax(1).numpy(), "descended": pulled(losses, scores, micro.pull).numpy()}
 
-        visits, mean, spread = map(torch.from_numpy, history._recall(rows["slot"]))
-        epoch = self.keeper._epoch if self.known_length else self.state.global_step + 1
-        epochs = self.state.num_train_epochs if self.known_length else self.state.max_steps
-        # A non-finite loss spoils the gradient as it does in Trainer, which is how fp16 finds its scale. It must not
-        # spoil the weights' running state too.
-        finite = losses.nan_to_num(0, 0, 0)
-        probs = standing["label_prob"].nan_to_num(0) if standing else None
-        seen = RuleInputs(
-            finite, labels.detach().cpu(), visits, mean.to(finite), spread.to(finite), epoch, epochs, probs
-        )
+        seen = self._rule_inputs(rows["slot"], losses, labels, standing)
         metric = torch.as_tensor(config.metric(seen)).detach().cpu().double().numpy()
         if metric.shape != counted.shape:
             raise ValueError(
                 f"The rule returned shape {metric.shape} for {len(counted)} rows. Return one number a row."
             )
+        if config.rule == "noise_robust":
+            self.balance = self.balance or ClassBalance(self.notes, logits.shape[1])
+            rows["unbalanced"], metric = metric, self.balance.balanced(metric, rows["label"])
         rows["metric"] = np.where(counted, metric, 0)
 
         weights = rows["metric"] + self._epsilon()
@@ -171,6 +174,27 @@ class Weigher(TrainerCallback):
         if config.class_weights is not None:
             weights = weights * self.data.class_weights(logits.shape[1])[rows["label"].clip(min=0)]
         return rows | {"weight": weights}, counted
+
+    def _rule_inputs(
+        self, slots: np.ndarray, losses: Tensor, labels: Tensor, standing: dict[str, Tensor]
+    ) -> RuleInputs:
+        recall = partial(self.keeper.history._recall, slots)
+        visits = recall("visits").astype(np.int64)
+        # A non-finite loss spoils the gradient as it does in Trainer, which is how fp16 finds its scale. It must not
+        # spoil the weights' running state too.
+        seen = RuleInputs(
+            losses=losses.nan_to_num(0, 0, 0),
+            labels=labels.detach().cpu(),
+            visits=torch.from_numpy(visits),
+            mean_loss=torch.from_numpy(recall("mean_loss")).to(losses),
+            loss_std=torch.from_numpy(spread(recall("m2"), visits)).to(losses),
+            epoch=self.keeper._epoch if self.known_length else self.state.global_step + 1,
+            num_epochs=self.state.num_train_epochs if self.known_length else self.state.max_steps,
+        )
+        if standing:
+            seen.label_probs, seen.margins = standing["label_prob"].nan_to_num(0), standing["margin"].nan_to_num(0)
+            seen.mean_margin = torch.from_numpy(recall("mean_margin"))
+        return seen
 
     def _epsilon(self) -> float:
         if self.config.epsilon is not None:
@@ -195,6 +219,8 @@ class Weigher(TrainerCallback):
         if finite.any():
             rows = self.keeper._staged = {name: values[finite] for name, values in rows.items()}
             self.notes["mean_metric"] = max(0.9 * self.notes["mean_metric"] + 0.1 * rows["metric"].mean(), 1e-6)
+            if self.balance:
+                self.balance.add_step(rows["unbalanced"], rows["label"])
             weights = rows["weight"]
             self.statistics["plain_loss"].append(np.average(rows["loss"], weights=rows["targets"]))
             self.statistics["weight_std"].append(weights.std())
