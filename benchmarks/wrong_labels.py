@@ -20,8 +20,8 @@ SETUPS = {
     "yelp-cnn": f"{CNN} {YELP} --max_train_samples 5000",
     "news-cnn": f"{CNN} --target {{data}}/ulmfit/ag-news",
     "trec-cnn": f"{CNN} --target {{data}}/ulmfit/trec",
-    "yelp-bert": f"{BERT} {YELP} --max_source_samples 10000 --max_train_samples 2000 --max_eval_samples 1000",
-    "news-bert": f"{BERT} --target {{data}}/ulmfit/ag-news --max_train_samples 2000",
+    "yelp-bert": f"{BERT} {YELP} --max_source_samples 10000 --max_train_samples 1600 --max_eval_samples 1000",
+    "news-bert": f"{BERT} --target {{data}}/ulmfit/ag-news --max_train_samples 1600",
     "trec-bert": f"{BERT} --target {{data}}/ulmfit/trec",
 }
 LABELS = {"random": "--flip_labels 0.2", "neighbour": "--flip_labels 0.2 --flip_to neighbour", "clean": ""}
@@ -44,7 +44,7 @@ SCHEDULES = {
 SMOOTHED = "stock+label_smoothing_factor=0.3"  # the stock Trainer's own remedy for wrong labels
 AVERAGED = "uniform+average_parameters"
 ROBUST = "noise_robust+average_parameters"
-PULLED = f"{AVERAGED}+prediction_pull=0.7"
+PULLED = f"{AVERAGED}+prediction_pull=2"
 
 
 class Study:

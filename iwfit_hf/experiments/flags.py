@@ -71,7 +71,7 @@ def add_target(parser: ArgumentParser) -> None:
     add("--burn_in_epochs", type=int, help="how long hard_mixing uses the loss")
     add("--metric_bounds", type=float, nargs=2, metavar=("LOW", "HIGH"), help="limits on metric + epsilon")
     add("--focal_gamma", type=float, default=2.0, help="the exponent of focal")
-    add("--prediction_pull", type=float, default=0.0, help="the loss's share against a row's earlier predictions")
+    add("--prediction_pull", type=float, default=0.0, help="toward a row's earlier predictions; 2 for wrong labels")
     add("--weight_column", help="a column of fixed weights")
     add("--class_weights", nargs="+", help="balanced, LABEL=WEIGHT pairs, or one number a class")
     add("--id_column", help="a column of ids for the loss history")

@@ -37,7 +37,7 @@ def surprises(config: WeightingConfig, epochs: int | None, rows_per_step: int, h
         yield "A single pass has no earlier predictions, so prediction_pull will do nothing."
     if rule == "noise_robust":
         if epochs == 1:
-            yield 'A single pass has no history, so "noise_robust" will judge each row by its present margin alone.'
+            yield 'A single pass has no history, so "noise_robust" will be uniform.'
     elif epochs is None:
         if rule in HISTORY_RULES:
             yield f'"{rule}" needs two earlier visits to a row. Unless the stream repeats, the weights end up equal.'

@@ -30,8 +30,8 @@ class WeightingConfig:
         weight_column: A column of fixed weights.
         class_weights: One weight a class, a mapping from label names or ids (others get 1), or `"balanced"`.
         id_column: A column of stable ids, integers or strings. A stream needs one for rules that use the history.
-        prediction_pull: The share of a row's loss that is taken against its own earlier predictions instead of its
-            label. It is for data with many wrong labels, and harms a rare class.
+        prediction_pull: Adds this many times a row's cross-entropy against its own earlier predictions. 2 suits data
+            with many wrong labels. It can erase a rare class.
     """
 
     rule: str | rules.Rule = "soft_mixing"
@@ -52,10 +52,9 @@ class WeightingConfig:
             )
         if self.epsilon is not None and not _is_weight(self.epsilon):
             raise ValueError(f"epsilon={self.epsilon!r} must be a finite number of at least 0, or None.")
-        if not _is_weight(self.focal_gamma):
-            raise ValueError(f"focal_gamma={self.focal_gamma!r} must be a finite number of at least 0.")
-        if not (_is_weight(self.prediction_pull) and self.prediction_pull < 1):
-            raise ValueError(f"prediction_pull={self.prediction_pull!r} must be at least 0 and below 1.")
+        for name in ("focal_gamma", "prediction_pull"):
+            if not _is_weight(getattr(self, name)):
+                raise ValueError(f"{name}={getattr(self, name)!r} must be a finite number of at least 0.")
         epochs = self.burn_in_epochs
         if epochs is not None and not (isinstance(epochs, Integral) and epochs >= 0):
             raise ValueError(f"burn_in_epochs={epochs!r} must be a whole number of at least 0, or None.")

@@ -5,15 +5,14 @@ import torch
 from torch import Tensor
 
 
-def pull_targets(mean_probs: np.ndarray, share: float) -> Tensor:
-    """The mean probabilities, squared and scaled to add up to `share`. A row without a visit gets zeros."""
+def pull_targets(mean_probs: np.ndarray, strength: float) -> Tensor:
+    """The mean probabilities, squared and scaled to add up to `strength`. A row without a visit gets zeros."""
     sharpened = torch.from_numpy(mean_probs).square()
-    return share * sharpened / sharpened.sum(1, keepdim=True).clamp(min=1e-30)
+    return strength * sharpened / sharpened.sum(1, keepdim=True).clamp(min=1e-30)
 
 
 def pulled(losses: Tensor, logits: Tensor, targets: Tensor | None) -> Tensor:
-    """Each row's loss, with a share of it replaced by the cross-entropy against its targets."""
+    """Each row's loss, plus the cross-entropy against its targets."""
     if targets is None:
         return losses
-    targets = targets.to(losses)
-    return losses * (1 - targets.sum(1)) - (targets * logits.log_softmax(1, dtype=losses.dtype)).sum(1)
+    return losses - (targets.to(losses) * logits.log_softmax(1, dtype=losses.dtype)).sum(1)

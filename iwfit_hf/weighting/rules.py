@@ -57,10 +57,13 @@ def focal(rows: RuleInputs, gamma: float = 2.0) -> Tensor:
 
 
 def noise_robust(rows: RuleInputs) -> Tensor:
-    """The label's odds against its strongest rival, as a geometric mean over all visits, and at most 1."""
+    """The label's odds against its strongest rival, as a geometric mean over all visits, and at most 1.
+
+    It counts for nothing at the first visit and for half at the second, when the model is still a poor judge.
+    """
     assert rows.margins is not None and rows.mean_margin is not None
     mean = torch.lerp(rows.mean_margin, rows.margins, 1 / (rows.visits + 1).to(rows.margins))
-    return mean.clamp(-30, 0).exp()  # the lower limit keeps it above 0
+    return (mean.clamp(-30, 0) * rows.visits.clamp(max=2) / 2).exp()  # the lower limit keeps it above 0
 
 
 def burn_in(chosen: int | None, num_epochs: int) -> int:

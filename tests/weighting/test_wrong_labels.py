@@ -29,14 +29,14 @@ def plain_loop(robust, pull):
         for i, row in list(enumerate(data))[start : start + 8]:
             logits, label = model(torch.tensor([row["input_ids"]])).logits[0], row["labels"]
             margins[i].append(logits[label].item() - max(logits[k].item() for k in range(3) if k != label))
-            trust = min(1, math.exp(statistics.mean(margins[i])))
+            trust = min(1, math.exp(statistics.mean(margins[i]))) ** [0, 0.5, 1, 1][step // 3]
             peers = [(0.9 ** (step - 1 - when), value) for when, k, value in earlier if k == label and when < step]
             usual = np.average([trust, *(value for _, value in peers)], weights=[1, *(share for share, _ in peers)])
             earlier.append((step, label, trust))
             target = F.one_hot(torch.tensor(label), 3).float()
             if predictions[i]:
                 own = torch.stack(predictions[i]).mean(0) ** 2
-                target = (1 - pull) * target + pull * own / own.sum()
+                target = target + pull * own / own.sum()
             predictions[i].append(logits.detach().softmax(0))
             weight = min(trust / usual, 4) if robust else 1
             total, weights = total + weight * F.cross_entropy(logits, target), weights + weight
@@ -47,7 +47,7 @@ def plain_loop(robust, pull):
     return model, losses
 
 
-@pytest.mark.parametrize(("rule", "pull"), [("noise_robust", 0), ("uniform", 0.6), ("noise_robust", 0.6)])
+@pytest.mark.parametrize(("rule", "pull"), [("noise_robust", 0), ("uniform", 1.5), ("noise_robust", 1.5)])
 @pytest.mark.parametrize("cut", [{}, {"batch": 2, "accumulate": 4}])
 def test_they_equal_a_plain_loop(rule, pull, cut, tmp_path):
     trainer = fit(tmp_path, weighting=WeightingConfig(rule, prediction_pull=pull), logging_steps=1, **cut)
@@ -101,7 +101,7 @@ def test_they_need_classes_and_a_history(config, tmp_path):
         make(tmp_path, weighting=config, epochs=1).train()
 
 
-@pytest.mark.parametrize("share", [1, -0.1, math.nan, "half"])
-def test_the_pull_is_a_share(share):
-    with pytest.raises(ValueError, match="at least 0 and below 1"):
-        WeightingConfig(prediction_pull=share)
+@pytest.mark.parametrize("pull", [math.inf, -0.1, math.nan, "half"])
+def test_the_pull_is_checked(pull):
+    with pytest.raises(ValueError, match="prediction_pull=.* at least 0"):
+        WeightingConfig(prediction_pull=pull)
