@@ -9,7 +9,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from iwfit_hf import LossHistory, WeightingConfig, write_report
+from iwfit_hf import FineTuningConfig, LossHistory, WeightingConfig, write_report
+from iwfit_hf.cli import main
+from iwfit_hf.experiments.comparison.planning import Plan
+from iwfit_hf.experiments.results import read_results
 from iwfit_hf.weighting import storage
 
 from tests.tiny import assert_same_run, fit, rows
@@ -56,3 +59,42 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
         LossHistory(1).save(tmp_path)
     with pytest.raises(ValueError, match="format version 2.*Upgrade"):
         LossHistory.load(tmp_path)
+
+
+def averaged_run(folder, **options):
+    model = AutoModelForSequenceClassification.from_pretrained(V1 / "lstm")
+    data = [row | {"input_ids": [token % 6 for token in row["input_ids"]]} for row in rows(6)]
+    weighting = WeightingConfig("noise_robust", prediction_pull=2)
+    finetuning = FineTuningConfig(average_parameters=True)
+    return fit(folder, model, data, batch=3, weighting=weighting, finetuning=finetuning, **options)
+
+
+def test_an_averaged_and_pulled_checkpoint_resumes_to_the_end_of_its_run(tmp_path):
+    assert_same_run(averaged_run(tmp_path, resume=str(V1 / "averaged/checkpoint-4")), averaged_run(tmp_path))
+
+
+def test_a_comparison_is_summed_up_as_it_was(tmp_path):
+    shutil.copytree(V1 / "comparison", tmp_path, dirs_exist_ok=True)
+    main(["report", str(tmp_path)])
+    found, stored = (
+        pd.json_normalize(json.loads((folder / "comparison.json").read_text())["tables"][0]["cells"])
+        for folder in (tmp_path, V1 / "comparison")
+    )
+    pd.testing.assert_frame_equal(found[stored.columns], stored)
+
+
+def test_a_comparisons_runs_keep_their_names(tmp_path):
+    """Or else a later release would run them all again."""
+    flags = json.loads((V1 / "comparison/command.json").read_text())
+    plan = Plan([*flags, "--output_dir", str(tmp_path)])
+    assert set(plan.runs) == {path.stem for path in (V1 / "comparison/runs").iterdir()}
+
+
+def test_a_jobs_results():
+    assert read_results(V1 / "results")["test_samples"] == 150
+
+
+def test_a_later_comparison_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "plan.json").write_text('{"format_version": 2}')
+    with pytest.raises(SystemExit, match="format version 2.*Upgrade"):
+        main(["report", str(tmp_path)])

@@ -13,7 +13,7 @@ from ..weighting.history import LossHistory
 
 FORMAT_VERSION = 1
 FILE_NAME = "all_results.json"
-MANY_SUSPECTS = 0.07  # docs/wrong-labels.md has the shares on clean and on flipped data
+MANY_SUSPECTS = 0.1  # docs/wrong-labels.md has the shares on clean and on flipped data
 
 
 def write_results(folder: Path, results: dict[str, Any]) -> None:
@@ -27,9 +27,9 @@ def read_results(folder: Path) -> dict[str, Any]:
 
 
 def suspect_share(history: LossHistory, classes: int) -> float:
-    """The share of rows whose label lost to another class, and early on was clearly less likely than a blind guess."""
+    """The share of rows whose label was, early on, less likely than a blind guess. Under three visits show little."""
     own = history._arrays
-    suspect = (own["early_loss"] > np.log(classes) + 0.3) & (own["mean_margin"] < 0)
+    suspect = (own["early_loss"] > np.log(classes)) & (own["visits"] >= 3)
     return float(suspect.sum() / max(np.count_nonzero(own["visits"]), 1))
 
 
@@ -61,11 +61,9 @@ def summarise(results: dict[str, Any], folder: Path) -> None:
     say(f"To use it:  import iwfit_hf; pipeline('text-classification', {str(folder)!r})(texts, truncation=True)")
     say(f"Its rows:   iwfit report {shlex.quote(str(folder))}")
     if (share := results["suspect_label_share"]) >= MANY_SUSPECTS:
-        remedy = "" if results["rule"] == "noise_robust" else " If they are wrong, try --rule noise_robust."
-        say(
-            f"\nThe history suggests many wrong labels: the model kept contradicting {share:.0%} of the training rows."
-        )
-        say(f"The report lists those rows first.{remedy}")
+        say(f"\nThe history suggests many wrong labels, or very hard rows: {share:.0%} fit worse than a guess.")
+        say("The report lists them first. Against wrong labels, try --rule uniform --prediction_pull 2, or, where a")
+        say("class is rare, --rule noise_robust. Add --average_parameters to either.")
     rows, f1 = results["test_samples"], results["test_macro_f1"]
     say(f"\nOn {rows:,} test rows, macro F1 is {f1:.3f}. Accuracy, with its 95% interval:")
     for title, key in [("before fine-tuning", "test_accuracy_before"), ("after fine-tuning", "test_accuracy")]:

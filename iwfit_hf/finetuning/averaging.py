@@ -58,7 +58,7 @@ class ParameterAverage(TrainerCallback):
 
     @torch.no_grad()
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        parameters = dict(self.model.named_parameters())
+        parameters: dict[str, Tensor] = dict(self.model.named_parameters())
         if self.enabled:
             self.live = {name: part for name, part in parameters.items() if part.requires_grad}
             self.average = {  # in half precision, the small late updates would be rounded away

@@ -188,3 +188,14 @@ def test_metrics_equal_scikit_learns():
 
     check()
     assert interval(0.5, 100) == pytest.approx([0.4038, 0.5962], abs=1e-4)
+
+
+def test_the_summary_points_to_the_remedy_only_where_many_labels_are_wrong(capsys):
+    line = f"{QUICK} --num_train_epochs 4 --learning_rate 0.003 --per_device_train_batch_size 8"
+    rows = pd.read_csv("target/train.csv")
+    clean = run(line, "clean")["suspect_label_share"]
+    assert "wrong labels" not in capsys.readouterr().out
+    rows.loc[::4, "label"] = rows.label.map({"negative": "neutral", "neutral": "positive", "positive": "negative"})
+    rows.to_csv("target/train.csv", index=False)
+    assert run(line)["suspect_label_share"] > clean
+    assert "--rule noise_robust" in capsys.readouterr().out

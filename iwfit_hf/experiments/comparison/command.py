@@ -47,7 +47,8 @@ class Comparison:
             alike.setdefault((flags.source, flags.target, flags.model_name_or_path, flags.max_seq_length), []).append(
                 run
             )
-        tasks, members, speeds = [], {}, {}
+        tasks, members = [], {}
+        speeds: dict[str, dict[str, float]] = {}
         for runs in alike.values():
             limits = {flag: [getattr(run.flags, flag) for run in runs] for flag in _SAMPLE_FLAGS.values()}
             largest = {flag: None if None in sizes else max(sizes) for flag, sizes in limits.items()}

@@ -31,7 +31,8 @@ def source_words(source: datasets.Dataset, target: datasets.Dataset) -> list[str
 def by_words(test: datasets.Dataset, words: list[str]) -> dict[str, np.ndarray]:
     """A target-only row has none of the `source_words`."""
     marks = set(words)
-    free = np.array([marks.isdisjoint(_words(text)) for text in all_texts(test)]).reshape(-1, len(test)).all(0)
+    names = [name for name in ("text", "text_pair") if name in test.column_names]
+    free = np.array([marks.isdisjoint(_words(" ".join(row))) for row in zip(*(column_values(test, n) for n in names))])
     return {"target-only": free, "overlap": ~free}
 
 

@@ -27,7 +27,7 @@ def _scores(runs: Runs, baseline: Runs | None, when: str, rows: Any = slice(None
     distinct = list({run["seed"]: seed for seed, run in runs.items()}.values())  # src_only has one run for all seeds
     found: dict[str, Any] = mean_and_error(_correct(runs, distinct, when)[:, rows].mean(1).tolist())
     if baseline and (seeds := [seed for seed in runs if seed in baseline]):
-        difference = paired_difference(*(_correct(one, seeds, when)[:, rows] for one in (runs, baseline)))
+        difference = paired_difference(_correct(runs, seeds, when)[:, rows], _correct(baseline, seeds, when)[:, rows])
         found["difference"] = asdict(difference) | {"verdict": difference.verdict, "seeds": len(seeds)}
     return found
 
@@ -78,11 +78,14 @@ def _cell(folder: Path, cell: dict[str, Any], seeds: list[int], baseline: str) -
 
 def summarise(folder: Path) -> dict[str, Any]:
     plan, tables = storage.read(folder / storage.PLAN), []
+    shown: set[str] = set()
     for table in plan["tables"]:
-        cells = [_cell(folder, cell, table["seeds"], plan["baseline"]) for cell in table["cells"]]
         names = {name for cell in table["cells"] for row in cell["runs"].values() for name in row}
-        done = sum(storage.run_path(folder, name).exists() for name in names)
-        tables.append(table | {"cells": list(filter(None, cells)), "runs": len(names), "finished_runs": done})
+        done = {name for name in names if storage.run_path(folder, name).exists()}
+        begun = done == names or done - shown  # and not merely sharing a setting with an earlier table
+        cells = [_cell(folder, cell, table["seeds"], plan["baseline"]) for cell in table["cells"] if begun]
+        tables.append(table | {"cells": list(filter(None, cells)), "runs": len(names), "finished_runs": len(done)})
+        shown |= done
     return {"baseline": plan["baseline"], "tables": tables}
 
 

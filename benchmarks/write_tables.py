@@ -1,0 +1,105 @@
+"""Fills the docs' marked tables and their figure from benchmarks/results: python benchmarks/write_tables.py"""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+from iwfit_hf.experiments.comparison.summary import summarise
+from iwfit_hf.report import comparison_tables as tables
+from iwfit_hf.report.comparison_figures import draw
+
+RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
+TASKS, MODELS = {"yelp": "Amazon to Yelp", "news": "AG News", "trec": "TREC-6"}, {"cnn": "CNN", "bert": "BERT"}
+PARTS = {
+    "stock": "stock",
+    "noise_robust": "`noise_robust`",
+    "prediction_pull=2": "pull",
+    "average_parameters": "averaging",
+}
+
+
+def saved(name: str) -> dict:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def false_alarms() -> str:
+    results = saved("false_alarms")
+    worlds = list(dict.fromkeys(key.split(", ")[1] for key in results))
+    rows = [
+        [f"{name}, {seeds} seeds", *(f"{results[f'{seeds} seeds, {world}'][test]:.1%}" for world in worlds)]
+        for name, test, counts in [("this interval", "iwfit", (2, 3, 5, 10))]
+        + [(f"a {test}", test, (5,)) for test in ("t-test over seeds", "t-test over rows")]
+        for seeds in counts
+    ]
+    return tables.grid(["luck on", *worlds], rows)
+
+
+def setting_cost() -> str:
+    results = saved("setting_cost")
+    rows = [
+        [setting, *("{1:.2f}× ({0:.2f} to {2:.2f})".format(*results[model][setting]) for model in MODELS)]
+        for setting in results["cnn"]
+    ]
+    return tables.grid(["setting", *MODELS.values()], rows)
+
+
+def study(name: str) -> str:
+    parts, idle = [], []
+    for table in summarise(RESULTS / name)["tables"]:
+        if not table["cells"]:
+            idle.append(table["title"].partition(":")[0].removeprefix("Table "))
+            continue
+        parts.append(f"### {table['title']}")
+        if table["finished_runs"] < table["runs"]:
+            parts.append(f"{table['finished_runs']} of its {table['runs']} runs have been made.")
+        if table["curves"]:
+            parts += ["![Accuracy by epoch, and the differences on two kinds of rows](figure2.png)"]
+            parts += map(tables.group_table, table["cells"])
+        else:
+            parts.append(tables.main_table(table, "uniform"))
+    return "\n\n".join([*parts, *[f"**Not run:** Tables {', '.join(idle)}."] * bool(idle)])
+
+
+def label(method: str, schedule: bool) -> str:
+    words = method.split("+")
+    flags = dict(word.split("=") for word in words if "=" in word)
+    text = ", ".join(name for word, name in PARTS.items() if word in words)
+    text += ", smoothed" * ("label_smoothing_factor" in flags)
+    return text + " ({num_train_epochs} {lr_scheduler_type}, {learning_rate})".format(**flags) * schedule
+
+
+def wrong_labels(*titles: str) -> str:
+    """Untuned runs are scored at their last epoch, and tuned ones at their best."""
+    untuned, rows = titles == ("untuned",), []
+    for task, model, title in ((task, model, title) for task in TASKS for model in MODELS for title in titles):
+        if not (folder := RESULTS / "wrong_labels" / f"{task}-{model}" / title).exists():
+            continue
+        (cell,) = summarise(folder)["tables"][0]["cells"]
+        rare = next((name for name in cell["groups"] if name.startswith("rare")), None)
+        for place, (method, found) in enumerate(cell["methods"].items()):
+            heading = f"{TASKS[task]}, {MODELS[model]}" + f", {title}" * (len(titles) > 1)
+            scores = [found["last"], found["best"]] if untuned else [found["best"], found["best"]["groups"].get(rare)]
+            shown = [text(one) if one else "" for one in scores for text in (tables.accuracy, tables.difference)]
+            rows.append([heading * (place == 0), label(method, not untuned), *shown])
+    first, second = ("last epoch", "best epoch") if untuned else ("best epoch", "rare class's recall")
+    return tables.grid(["task", "setting", first, "difference", second, "difference"], rows)
+
+
+def filled(text: str) -> str:
+    makers = {maker.__name__: maker for maker in (false_alarms, setting_cost, study, wrong_labels)}
+
+    def fill(marker: re.Match) -> str:
+        name, *arguments = marker[1].split()
+        return f"<!-- table: {marker[1]} -->\n{makers[name](*arguments)}\n<!-- end -->"
+
+    return re.sub(r"<!-- table: (.*?) -->.*?<!-- end -->", fill, text, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    for page in DOCS.glob("*.md"):
+        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
+    with tempfile.TemporaryDirectory() as scratch:
+        draw(summarise(RESULTS / "small"), Path(scratch))
+        shutil.copy(Path(scratch, "epochs-1.png"), DOCS / "figure2.png")
