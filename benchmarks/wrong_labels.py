@@ -1,6 +1,6 @@
 """The recommended settings against a tuned stock Trainer, by `iwfit compare`.
 
-python benchmarks/wrong_labels.py DATA WORK [--setups yelp-cnn ...] [--jobs 1]
+python benchmarks/wrong_labels.py DATA WORK [--setups yelp-cnn ...] [--labels wrong] [--jobs 1]
 
 Each side takes the schedule that is best on validation rows with a seed of its own. It goes on after an interruption.
 """
@@ -20,7 +20,8 @@ SETUPS = {
     "yelp-cnn": f"{CNN} {YELP} --max_train_samples 5000",
     "news-cnn": f"{CNN} --target {{data}}/ulmfit/ag-news",
     "trec-cnn": f"{CNN} --target {{data}}/ulmfit/trec",
-    "yelp-bert": f"{BERT} {YELP} --max_source_samples 10000 --max_train_samples 1600 --max_eval_samples 1000",
+    "yelp-bert": f"{BERT} {YELP} --max_source_samples 5000 --max_train_samples 1000 --max_eval_samples 500 "
+    "--max_predict_samples 3000",
     "news-bert": f"{BERT} --target {{data}}/ulmfit/ag-news --max_train_samples 1600",
     "trec-bert": f"{BERT} --target {{data}}/ulmfit/trec",
 }
@@ -89,10 +90,12 @@ if __name__ == "__main__":
     parser.add_argument("data")
     parser.add_argument("work", type=Path)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--labels", nargs="+", choices=["wrong", "clean"], default=["wrong", "clean"])
     parser.add_argument("--jobs")
     given = parser.parse_args()
     for name in given.setups:
         study = Study(name, given)
-        if study.task != "trec":
+        if "wrong" in given.labels and study.task != "trec":
             study.wrong_labels()
-        study.clean_labels()
+        if "clean" in given.labels:
+            study.clean_labels()

@@ -267,13 +267,13 @@ class InstanceWeightedTrainer(Trainer):
 
     @wraps(Trainer.evaluate)
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        with self._averaged():
+        with self._averaged():  # for the callbacks' on_evaluate too
             return super().evaluate(*args, **kwargs)
 
-    @wraps(Trainer.predict)
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
+    @wraps(Trainer.evaluation_loop)
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with self._averaged():
-            return super().predict(*args, **kwargs)
+            return super().evaluation_loop(*args, **kwargs)
 
     @wraps(Trainer.save_model)
     def save_model(self, *args: Any, **kwargs: Any) -> None:
@@ -292,8 +292,8 @@ class InstanceWeightedTrainer(Trainer):
         step = self.state.global_step
         self._saved = step, str(Path(self._get_output_dir(trial), f"checkpoint-{step}"))
         self._save_history(self._saved[1])
-        if self._average and self.args.should_save and not self.args.save_only_model:
-            self._average.save(Path(self._saved[1], PRIVATE_FOLDER))
+        if self._average and self.args.should_save:
+            self._average.save(Path(self._saved[1], PRIVATE_FOLDER), resumable=not self.args.save_only_model)
         super()._save_checkpoint(model, trial)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:

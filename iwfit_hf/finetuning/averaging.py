@@ -106,12 +106,12 @@ class ParameterAverage(TrainerCallback):
             self._load(waiting)
             self._applied = False
 
-    def save(self, folder: Path) -> None:
-        if self.average:
-            parts = {"live": self.live, "average": self.average}
+    def save(self, folder: Path, resumable: bool) -> None:
+        (folder / FILE_NAME).unlink(missing_ok=True)  # an earlier run may have had a checkpoint of the same name
+        if self.average and resumable:
             tensors = {
                 f"{part}.{name}": value.detach().cpu().contiguous()
-                for part, values in parts.items()
+                for part, values in [("live", self.live), ("average", self.average)]
                 for name, value in values.items()
             }
             folder.mkdir(parents=True, exist_ok=True)

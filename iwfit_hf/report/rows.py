@@ -25,12 +25,14 @@ def _stamp(history: LossHistory) -> str:
 
 
 def predict_in_order(trainer: Any, dataset: Any, prefix: str = "test") -> Any:
-    """Under length grouping, `predict` would return the rows in another order."""
-    strategy, trainer.args.train_sampling_strategy = trainer.args.train_sampling_strategy, "sequential"
+    """Under length grouping, `predict` would return the rows in another order, and under `drop_last` not all."""
+    args = trainer.args
+    before = args.train_sampling_strategy, args.dataloader_drop_last
+    args.train_sampling_strategy, args.dataloader_drop_last = "sequential", False
     try:
         return trainer.predict(dataset, metric_key_prefix=prefix)
     finally:
-        trainer.args.train_sampling_strategy = strategy
+        args.train_sampling_strategy, args.dataloader_drop_last = before
 
 
 def standing(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:

@@ -10,9 +10,10 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
+from transformers import pipeline
 
 from iwfit_hf.cli import main
-from iwfit_hf.experiments.comparison import row_groups, running, workers
+from iwfit_hf.experiments.comparison import row_groups, running, storage, workers
 from iwfit_hf.experiments.comparison.planning import Plan
 
 from tests.commands import run, snapshot
@@ -100,6 +101,17 @@ def test_scoring_every_epoch_leaves_the_run_as_it_is():
     )
     assert (plain["best"], plain["last"]) == (traced["best"], traced["last"])
     assert traced["curves"]["test"][-1] == plain["last"]["test_accuracy"]
+
+
+def test_rows_stay_in_order_and_complete_under_length_grouping_and_drop_last():
+    loading = "--train_sampling_strategy group_by_length --dataloader_drop_last --per_device_eval_batch_size 16"
+    compare(f"{ALONE} --max_seq_length 30 {loading} --methods uniform --seeds 1 --num_train_epochs 1")
+    run(f"train {ALONE} --max_seq_length 30 {loading} --rule uniform --seed 0 --num_train_epochs 1", "job")
+    rows = pd.read_csv("target/test.csv")
+    served = pipeline("text-classification", "job")(list(rows.text))
+    expected = (rows.label == [row["label"] for row in served]).tolist()
+    assert 0 < sum(expected) < 60
+    assert storage.unpack(stored("*")[0]["last"]["correct"], 60).tolist() == expected
 
 
 def test_finished_runs_are_kept_and_other_settings_or_data_never_mix(capsys):

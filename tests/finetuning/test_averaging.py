@@ -1,5 +1,7 @@
 """The average against the weighted sum of every step's parameters, which a plain run records."""
 
+import shutil
+
 import pytest
 import torch
 from hypothesis import given
@@ -95,6 +97,7 @@ def test_a_resume_is_exact(dtype, tmp_path):
 
 def test_a_resume_that_turns_averaging_off_or_on(tmp_path):
     fit(tmp_path / "on", finetuning=AVERAGED, save_strategy="epoch")
+    shutil.copytree(tmp_path / "on", tmp_path / "off")  # whose averages must not outlive their checkpoints
     plain = fit(tmp_path / "off", save_strategy="epoch")
     assert not (tmp_path / "off/checkpoint-6" / FILE).exists()
     assert_same_parameters(fit(tmp_path, resume=str(tmp_path / "on/checkpoint-6")), plain)

@@ -23,7 +23,7 @@ def add_study_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("the comparison").add_argument
     add("--methods", nargs="+", help=f"of {', '.join(METHODS)}; a method's own flags follow it, as in loss+epsilon=0")
     add("--baseline", help="the method that the others are set against; uniform by default")
-    add("--seeds", nargs="+", help="how many seeds (5 by default), or a list of two or more")
+    add("--seeds", nargs="+", help="how many seeds (5 by default), or a list; 7 7 is seed 7 alone")
     add("--jobs", type=positive, help="how many runs at a time; by default one to a GPU, or else one to a core")
     add("--dry_run", action="store_true", help="check the data and estimate the time, and train nothing")
     add("--preset", choices=["small", "paper"], help="the paper's study, at that size")

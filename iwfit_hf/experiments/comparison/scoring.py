@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ...report.rows import predict_in_order
 from . import storage
 
 
@@ -27,7 +28,7 @@ class Scorer(TrainerCallback):
         if place not in self.correct:
             start = time.monotonic()
             with torch.random.fork_rng(devices=[]):  # a data loader draws a number, which would change later dropout
-                output = self.trainer.evaluation_loop(self.trainer.get_test_dataloader(self.rows), "Test")
+                output = predict_in_order(self.trainer, self.rows)
             self.correct[place] = (output.predictions.argmax(-1) == output.label_ids)[self.order.argsort()]
             self.seconds += time.monotonic() - start
         return self.correct[place]

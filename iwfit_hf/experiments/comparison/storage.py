@@ -27,7 +27,7 @@ def read(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
         version = int(content["format_version"])
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged ({error!r}). Delete it, and `iwfit compare` makes it again.") from None
+        raise ValueError(f"{path} is damaged, or no file of `iwfit compare` ({error!r}). Move it away.") from None
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format version {version}; this code reads up to {FORMAT_VERSION}. Upgrade it.")
     return content

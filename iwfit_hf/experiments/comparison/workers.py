@@ -1,7 +1,9 @@
 """Runs tasks side by side, one to a core or one to a GPU, each with a log file of its own."""
 
+import logging
 import multiprocessing
 import os
+import signal
 import threading
 import time
 import traceback
@@ -9,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -45,15 +47,22 @@ def gpus() -> list[str]:
     return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
 
 
+@contextmanager
+def _logged_to(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
+        transformers.logging.disable_default_handler()
+        transformers.logging.add_handler(handler := logging.StreamHandler(log))
+        try:
+            yield
+        finally:
+            logging.getLogger("transformers").removeHandler(handler)
+            transformers.logging.enable_default_handler()
+
+
 def _attempt(task: Task) -> Outcome:
     outcome, start = Outcome(), time.monotonic()
-    task.log.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        task.log.open("w", encoding="utf-8", buffering=1) as log,
-        redirect_stdout(log),
-        redirect_stderr(log),
-        warnings.catch_warnings(record=True) as caught,
-    ):
+    with _logged_to(task.log), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
             outcome.value = task.work()
@@ -76,7 +85,7 @@ def _start_worker(devices: Any) -> None:
     os.environ["RAYON_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     datasets.disable_progress_bars()
-    transformers.logging.set_verbosity_error()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the command too, which ends its workers
     threading.Thread(target=_end_with, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
