@@ -7,7 +7,7 @@ from iwfit_hf.experiments.comparison.statistics import paired_difference
 
 from common import save
 
-TRIALS, ROWS = 4000, 2000
+TRIALS, ROWS = 2000, 2000
 # The spread, on a probit scale, of what a method gains or loses on a whole seed, and on one row at every seed.
 WORLDS = {"neither": (0, 0), "seeds": (0.03, 0), "rows": (0, 0.3), "both": (0.03, 0.3)}
 

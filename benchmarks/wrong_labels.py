@@ -23,7 +23,6 @@ SETUPS = {
     "yelp-bert": f"{BERT} {YELP} --max_source_samples 5000 --max_train_samples 1000 --max_eval_samples 500 "
     "--max_predict_samples 3000",
     "news-bert": f"{BERT} --target {{data}}/ulmfit/ag-news --max_train_samples 1600",
-    "trec-bert": f"{BERT} --target {{data}}/ulmfit/trec",
 }
 LABELS = {"random": "--flip_labels 0.2", "neighbour": "--flip_labels 0.2 --flip_to neighbour", "clean": ""}
 
