@@ -52,8 +52,9 @@ def study(name: str) -> str:
             idle.append(table["title"].partition(":")[0].removeprefix("Table "))
             continue
         parts.append(f"### {table['title']}")
+        parts.append(f"From {table['cells'][0]['title']}." if len(table["cells"]) == 1 else "By setting.")
         if table["finished_runs"] < table["runs"]:
-            parts.append(f"{table['finished_runs']} of its {table['runs']} runs have been made.")
+            parts[-1] += f" Only {table['finished_runs']} of its {table['runs']} runs have been made."
         if table["curves"]:
             parts += ["![Accuracy by epoch, and the differences on two kinds of rows](figure2.png)"]
             parts += map(tables.group_table, table["cells"])

@@ -42,9 +42,9 @@ def test_each_override_takes_what_trainer_passes(name):  # transformers 36331, 4
 
 def test_every_method_that_calls_super_still_overrides_one():
     methods = {name: member for name, member in vars(InstanceWeightedTrainer).items() if inspect.isfunction(member)}
-    assert {name for name, member in methods.items() if f"super().{name}(" in inspect.getsource(member)} == set(
-        OVERRIDDEN
-    )
+    assert {
+        name for name, member in methods.items() if f"super().{name}(" in inspect.getsource(member.__code__)
+    } == set(OVERRIDDEN)
 
 
 @pytest.mark.parametrize(
