@@ -22,6 +22,16 @@ def warn(message: str) -> None:
     warnings.warn(message, UserWarning, stacklevel=2)
 
 
+def plain_warnings() -> None:
+    """A command's warnings name no file and line."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+
+
+def refuse_newer_format(path: os.PathLike, version: int, known: int) -> None:
+    if version > known:
+        raise ValueError(f"{path} has format version {version}; this code reads up to {known}. Upgrade it.")
+
+
 def say(message: str) -> None:
     """Tell the user, once however many processes there are."""
     if os.environ.get("RANK", "0") == "0":

@@ -3,7 +3,6 @@
 import copy
 import os
 import shutil
-import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ import torch
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
 
 from ..compatibility import check_schedule
-from ..messages import plain_errors, say
+from ..messages import plain_errors, plain_warnings, say
 from ..report.rows import predict_in_order, save_rows
 from ..trainer import InstanceWeightedTrainer
 from ..weighting.resuming import last_complete_checkpoint
@@ -56,7 +55,7 @@ class Job:
     @classmethod
     def from_command_line(cls, argv: Sequence[str] | None = None) -> Self:
         """Read the flags and the data, and build the model. Bad input ends the program here, with a message."""
-        warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+        plain_warnings()
         with plain_errors():
             flags = parse(cls._parser(), argv, cls._defaults)
             return cls(flags, training_arguments(flags))

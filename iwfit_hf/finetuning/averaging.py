@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..messages import warn
+from ..messages import refuse_newer_format, warn
 
 FORMAT_VERSION = 1
 FILE_NAME = "parameter_average.safetensors"
@@ -40,8 +40,7 @@ def _read(path: Path, parameters: Mapping[str, Tensor], part: str) -> dict[str, 
         raise ValueError(
             f"{path} is damaged ({error}). Use an earlier checkpoint, or delete the file to go on from the average."
         ) from error
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}; this code reads up to {FORMAT_VERSION}. Upgrade it.")
+    refuse_newer_format(path, version, FORMAT_VERSION)
     if wrong := [name for name in found if name not in parameters or parameters[name].shape != found[name].shape]:
         raise ValueError(f"{path} has {wrong[0]}, which does not fit this model. Resume with the model that made it.")
     return found

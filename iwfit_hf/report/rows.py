@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import torch
 
 from ..data.tables import stack
+from ..messages import refuse_newer_format
 from ..weighting.history import LossHistory
 from ..weighting.losses import rivalry
 from ..weighting.storage import PRIVATE_FOLDER
@@ -77,6 +78,5 @@ def load_rows(folder: Path, history: LossHistory) -> pa.Table | None:
         return None
     table = pq.read_table(path)
     version = int(table.schema.metadata[b"format_version"])
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}; this code reads up to {FORMAT_VERSION}. Upgrade it.")
+    refuse_newer_format(path, version, FORMAT_VERSION)
     return table if table.schema.metadata[b"run"].decode() == _stamp(history) else None

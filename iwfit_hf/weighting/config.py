@@ -90,9 +90,9 @@ class WeightingConfig:
         """The setting, if any, that has a meaning on single-label tasks only."""
         if self.rule in ("focal", "noise_robust"):
             return f"The rule {self.rule}"
-        return (
-            "class_weights" if self.class_weights is not None else "prediction_pull" if self.prediction_pull else None
-        )
+        if self.class_weights is not None:
+            return "class_weights"
+        return "prediction_pull" if self.prediction_pull else None
 
     def metric(self, rows: rules.RuleInputs) -> Tensor:
         if self.rule == "hard_mixing":

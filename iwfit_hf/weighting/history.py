@@ -100,7 +100,9 @@ class LossHistory:
         arrays, notes = storage.read(storage.history_path(folder))
         history = cls(ids=json.loads(arrays["ids"].tobytes()) if "ids" in arrays else None)
         history._size, history._notes = len(arrays["visits"]), notes
-        history._arrays = {name: arrays[name] for name in [*_FIELDS, _PROBS] if name in arrays}
+        history._arrays = {name: arrays[name] for name in _FIELDS}
+        if _PROBS in arrays:
+            history._arrays[_PROBS] = arrays[_PROBS]
         history._weight_counts = list(arrays["weight_counts"])
         if "trace_rows" in arrays:
             history._traces = [(arrays["trace_rows"], arrays["trace_losses"])]

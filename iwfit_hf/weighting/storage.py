@@ -10,6 +10,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from ..messages import refuse_newer_format
+
 FORMAT_VERSION = 1
 PRIVATE_FOLDER = "_iwfit"  # `push_to_hub` skips names that start with an underscore
 FILE_NAME = "loss_history.safetensors"
@@ -54,6 +56,5 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
             f"The loss history {path} is damaged ({error}). Use an earlier checkpoint, or delete the file to resume "
             "with an empty history."
         ) from error
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}; this code reads up to {FORMAT_VERSION}. Upgrade it.")
+    refuse_newer_format(path, version, FORMAT_VERSION)
     return arrays, json.loads(metadata["notes"])

@@ -1,13 +1,12 @@
 """The `iwfit compare` command: plan, estimate, run what is missing, and report."""
 
 import os
-import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ...messages import listing, say, warn
+from ...messages import listing, plain_warnings, say, warn
 from . import estimates, running, storage, workers
 from .identity import content_digest
 from .planning import Plan, Run
@@ -124,7 +123,7 @@ class Comparison:
 def compare(argv: Sequence[str]) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise ValueError("`iwfit compare` starts its own processes. Run it without accelerate launch or torchrun.")
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    plain_warnings()
     plan = Plan(argv)
     comparison = Comparison(plan)
     if done := len(plan.runs) - len(comparison.pending):

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from ...messages import refuse_newer_format
+
 FORMAT_VERSION = 1
 PLAN = "plan.json"
 
@@ -28,8 +30,7 @@ def read(path: Path) -> dict[str, Any]:
         version = int(content["format_version"])
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or no file of `iwfit compare` ({error!r}). Move it away.") from None
-    if version > FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}; this code reads up to {FORMAT_VERSION}. Upgrade it.")
+    refuse_newer_format(path, version, FORMAT_VERSION)
     return content
 
 
