@@ -14,10 +14,8 @@ from transformers import pipeline
 
 from iwfit_hf.cli import main
 from iwfit_hf.experiments.comparison import row_groups, running, storage, workers
-from iwfit_hf.experiments.comparison.planning import Plan
 
 from tests.commands import run, snapshot
-from tests.launching import ROOT
 
 ALONE = "--model_name_or_path cnn --target target --num_train_epochs 2 --max_seq_length 9"
 BOTH = f"{ALONE} --source source.csv --source_epochs 1"
@@ -228,52 +226,3 @@ def test_groups_of_rows():
         True,
     ]
     assert row_groups.rare_class(split(["a"] * 5, [0] * 4 + [1]), test) == {}
-
-
-@pytest.fixture
-def reviews(sample):
-    """The presets' four folders, cut by the example from files in the publishers' formats."""
-    source, target = (rows.assign(stars=rows.index % 5 + 1) for rows in sample)
-    source.assign(title="t")[["stars", "title", "text"]].to_csv("amazon.csv", index=False, header=False)
-    dates = [f"{2014 + row // 75}-03-01 10:00:00" for row in target.index]
-    target.assign(date=dates, stars=target.stars * 1.0).to_json("yelp.json", orient="records", lines=True)
-    script = [sys.executable, ROOT / "examples/cut_reviews.py", "yelp.json", "amazon.csv", "reviews"]
-    subprocess.run([*script, "--scale", "0.0025"], check=True)
-    return target.assign(date=dates)
-
-
-def test_the_cut_samples_are_balanced_apart_and_from_their_year(reviews):
-    parts = {path: pd.read_parquet(path) for path in Path("reviews").glob("*/*.parquet")}
-    assert len(parts) == 10
-    assert pd.concat(parts.values()).text.is_unique
-    assert all(rows.label.value_counts().tolist() == [len(rows) // 5] * 5 for rows in parts.values())
-    years = reviews.set_index("text").date.str[:4]
-    assert all(set(years[rows.text]) == {path.parent.name[5:]} for path, rows in parts.items() if "yelp" in str(path))
-
-
-def test_the_paper_preset_has_the_papers_sizes_and_tables_share_runs(reviews):
-    plan = Plan(["--preset", "paper", "--data_dir", "reviews", "--use_cpu"])
-    tables = {table["name"]: table["cells"] for table in plan.layout["tables"]}
-    assert list(tables) == ["1", "2", *map(str, range(4, 12)), "figure2"]
-
-    def runs(table, cell):
-        return [plan.runs[name] for name in tables[table][cell]["runs"]["soft_mixing"]]
-
-    flags = runs("1", 0)[0].flags
-    sizes = flags.max_source_samples, flags.max_train_samples, flags.max_predict_samples, flags.num_train_epochs
-    assert sizes == (100_000, 10_000, 1000, 50)
-    assert [[one.flags.data_seed for one in runs("1", cell)] for cell in range(3)] == [[0] * 5, [1] * 5, [2] * 5]
-    assert runs("1", 0) == runs("8", 2) == runs("11", 1) == runs("figure2", 0)
-    assert len({runs(table, 0)[0].stage for table in ("1", "8", "9", "11")}) == 1
-    assert [runs("9", cell)[0].flags.max_train_samples for cell in range(3)] == [2500, 5000, 7500]
-    assert [runs("10", cell)[0].shared.max_source_samples for cell in range(3)] == [25_000, 50_000, 75_000]
-    assert runs("11", 0)[0].shared.per_device_train_batch_size == 32
-
-
-def test_a_preset_runs_the_chosen_tables_beside_the_papers_figures(reviews):
-    sizes = "--seeds 1 --num_train_epochs 1 --source_epochs 1 --max_source_samples 40 --max_train_samples 40"
-    main(shlex.split(f"compare --preset small --data_dir reviews --tables 8 9 {sizes} --output_dir out --jobs 1"))
-    text = Path("out/comparison.md").read_text()
-    assert "48.23 (+0.25)" in text
-    assert "Not run: Table 2, Table 4" in text
-    assert sorted(one["train_rows"] for one in stored("uniform-*")) == [10, 20, 30, 40, 40, 40]

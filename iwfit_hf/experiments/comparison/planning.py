@@ -36,7 +36,10 @@ class Run:
 
 
 def _parse(argv: Sequence[str]) -> Namespace:
-    return parse(ComparedJob._parser(), argv, ComparedJob._defaults)
+    flags = parse(ComparedJob._parser(), argv, ComparedJob._defaults)
+    if flags.preset and flags.model_name_or_path == "cnn":
+        flags.pooling = None  # it is meant for the study's LSTM
+    return flags
 
 
 def _refuse_meaningless(flags: Namespace) -> None:
