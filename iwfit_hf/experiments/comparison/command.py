@@ -105,13 +105,18 @@ class Comparison:
         failed = []
         with Workers(jobs, devices) as pool:
             tasks, seconds = self._tasks(self._measure(pool))
-            forecast = estimates.Forecast(seconds, jobs)
+            forecast = estimates.Forecast(tasks, seconds, jobs)
             say(f"Runs to do: {len(self.pending)}, and pre-trainings: {len(tasks) - len(self.pending)}.")
             say(f"At {jobs} at a time, that will take about {forecast}. The logs are in {plan.work / 'logs'}.")
             if flags.dry_run:
                 return []
             storage.write(plan.folder / storage.PLAN, plan.layout)
-            for number, (task, outcome) in enumerate(pool.run(tasks, self._require_same_start), start=1):
+
+            def starting(task: Task) -> None:
+                self._require_same_start(task)
+                forecast.started(task.name)
+
+            for number, (task, outcome) in enumerate(pool.run(tasks, starting), start=1):
                 self._relay(outcome)
                 forecast.ended(task.name, None if outcome.error else outcome.seconds)
                 how = f"failed: {outcome.error}" if outcome.error else f"took {estimates.in_words(outcome.seconds)}"

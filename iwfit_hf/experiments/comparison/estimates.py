@@ -2,8 +2,11 @@
 
 import math
 from argparse import Namespace
+from itertools import islice
+from time import monotonic
 
 from .planning import Run
+from .workers import Task
 
 _SETUP_SECONDS = 2.0
 _SECONDS_TO_READ_A_ROW = 3e-4
@@ -43,16 +46,37 @@ def in_words(seconds: float) -> str:
 
 
 class Forecast:
-    def __init__(self, seconds: dict[str, float], jobs: int) -> None:
-        self.left, self.jobs = dict(seconds), jobs
+    """Plays the workers' schedule through, since they idle during a pre-training and beside a last, long run."""
+
+    def __init__(self, tasks: list[Task], seconds: dict[str, float], jobs: int) -> None:
+        self.left, self.seconds, self.jobs = {task.name: task for task in tasks}, seconds, jobs
+        self.starts: dict[str, float] = {}
         self.expected = self.spent = 1.0
+
+    def started(self, name: str) -> None:
+        self.starts[name] = monotonic()
 
     def ended(self, name: str, seconds: float | None) -> None:
         """`seconds` is None for a task that failed."""
-        expected = self.left.pop(name)
+        del self.left[name]
         if seconds is not None:
-            self.expected, self.spent = self.expected + expected, self.spent + seconds
+            self.expected, self.spent = self.expected + self.seconds[name], self.spent + seconds
+
+    def remaining(self) -> float:
+        clock, now, pace = 0.0, monotonic(), self.spent / self.expected
+        ends = {
+            name: max(start + pace * self.seconds[name] - now, 0)
+            for name, start in self.starts.items()
+            if name in self.left
+        }
+        waiting = {name: task for name, task in self.left.items() if name not in ends}
+        while waiting or ends:
+            ready = (name for name, task in waiting.items() if task.after not in waiting and task.after not in ends)
+            for name in list(islice(ready, self.jobs - len(ends))):
+                ends[name] = clock + pace * self.seconds[name]
+                del waiting[name]
+            clock = ends.pop(min(ends, key=ends.__getitem__))
+        return clock
 
     def __str__(self) -> str:
-        wall = max(sum(self.left.values()) / self.jobs, *self.left.values(), 0)
-        return in_words(wall * self.spent / self.expected)
+        return in_words(self.remaining())
