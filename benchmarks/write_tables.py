@@ -52,7 +52,10 @@ def study(name: str) -> str:
             idle.append(table["title"].partition(":")[0].removeprefix("Table "))
             continue
         parts.append(f"### {table['title']}")
-        parts.append(f"From {table['cells'][0]['title']}." if len(table["cells"]) == 1 else "By setting.")
+        tasks = {cell["title"].partition(", ")[0] for cell in table["cells"]}
+        parts.append(f"From {min(tasks)}." if len(tasks) == 1 else "By task.")
+        for cell in table["cells"] if len(tasks) == 1 else ():
+            cell["title"] = cell["title"].partition(", ")[2]
         if table["finished_runs"] < table["runs"]:
             parts[-1] += f" Only {table['finished_runs']} of its {table['runs']} runs have been made."
         if table["curves"]:
@@ -61,6 +64,35 @@ def study(name: str) -> str:
         else:
             parts.append(tables.main_table(table, "uniform"))
     return "\n\n".join([*parts, *[f"**Not run:** Tables {', '.join(idle)}."] * bool(idle)])
+
+
+def overview(name: str) -> str:
+    """Soft mixing's gain over uniform in each distinct, finished setting."""
+    settings = {}
+    for table in summarise(RESULTS / name)["tables"]:
+        for cell in table["cells"]:
+            found, published = cell["methods"].get("soft_mixing"), cell["published"]
+            if published and found and found["best"].get("difference", {}).get("seeds") == len(table["seeds"]):
+                gain = published["soft_mixing"] - published["uniform"]
+                settings.setdefault(first_run(name, table, cell), (found, gain))
+    rows = []
+    for when, title in tables.EPOCHS.items():
+        differences = [found[when]["difference"] for found, _ in settings.values()]
+        verdicts = [one["verdict"] for one in differences]
+        gains = spread([100 * one["mean"] for one in differences])
+        rows.append([f"here, {title}", *gains, *(str(verdicts.count(word)) for word in ("better", "worse"))])
+    rows.append(["the paper", *spread([gain for _, gain in settings.values()]), "", ""])
+    return tables.grid(["", "mean gain", "range", "ahead in", "measurably better in", "measurably worse in"], rows)
+
+
+def first_run(name: str, table: dict, cell: dict) -> str:
+    planned = next(one for one in saved(f"{name}/plan")["tables"] if one["name"] == table["name"])
+    return next(one["runs"]["soft_mixing"][0] for one in planned["cells"] if one["title"] == cell["title"])
+
+
+def spread(gains: list[float]) -> list[str]:
+    ahead = sum(gain > 0 for gain in gains)
+    return [f"{sum(gains) / len(gains):+.2f}", f"{min(gains):+.2f} to {max(gains):+.2f}", f"{ahead} of {len(gains)}"]
 
 
 def label(method: str, schedule: bool) -> str:
@@ -89,7 +121,7 @@ def wrong_labels(*titles: str) -> str:
 
 
 def filled(text: str) -> str:
-    makers = {maker.__name__: maker for maker in (false_alarms, setting_cost, study, wrong_labels)}
+    makers = {maker.__name__: maker for maker in (false_alarms, setting_cost, overview, study, wrong_labels)}
 
     def fill(marker: re.Match) -> str:
         name, *arguments = marker[1].split()
