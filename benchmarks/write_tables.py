@@ -82,7 +82,7 @@ def overview(name: str) -> str:
         gains = spread([100 * one["mean"] for one in differences])
         rows.append([f"here, {title}", *gains, *(str(verdicts.count(word)) for word in ("better", "worse"))])
     rows.append(["the paper", *spread([gain for _, gain in settings.values()]), "", ""])
-    return tables.grid(["", "mean gain", "range", "ahead in", "measurably better in", "measurably worse in"], rows)
+    return tables.grid(["results", "mean gain", "range", "ahead in", "measurably better in", "measurably worse in"], rows)
 
 
 def first_run(name: str, table: dict, cell: dict) -> str:
