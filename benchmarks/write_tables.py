@@ -82,7 +82,8 @@ def overview(name: str) -> str:
         gains = spread([100 * one["mean"] for one in differences])
         rows.append([f"here, {title}", *gains, *(str(verdicts.count(word)) for word in ("better", "worse"))])
     rows.append(["the paper", *spread([gain for _, gain in settings.values()]), "", ""])
-    return tables.grid(["results", "mean gain", "range", "ahead in", "measurably better in", "measurably worse in"], rows)
+    header = ["results", "mean gain", "range", "ahead in", "measurably better in", "measurably worse in"]
+    return tables.grid(header, rows)
 
 
 def first_run(name: str, table: dict, cell: dict) -> str:
