@@ -53,9 +53,12 @@ def study(name: str) -> str:
             continue
         parts.append(f"### {table['title']}")
         tasks = {cell["title"].partition(", ")[0] for cell in table["cells"]}
-        parts.append(f"From {min(tasks)}." if len(tasks) == 1 else "By task.")
-        for cell in table["cells"] if len(tasks) == 1 else ():
-            cell["title"] = cell["title"].partition(", ")[2]
+        if len(tasks) == 1:
+            parts.append(f"From {tasks.pop()}.")
+            for cell in table["cells"]:
+                cell["title"] = cell["title"].partition(", ")[2]
+        else:
+            parts.append("By task.")
         if table["finished_runs"] < table["runs"]:
             parts[-1] += f" Only {table['finished_runs']} of its {table['runs']} runs have been made."
         if table["curves"]:
@@ -69,12 +72,13 @@ def study(name: str) -> str:
 def overview(name: str) -> str:
     """Soft mixing's gain over uniform in each distinct, finished setting."""
     settings = {}
-    for table in summarise(RESULTS / name)["tables"]:
+    for table, planned in zip(summarise(RESULTS / name)["tables"], saved(f"{name}/plan")["tables"], strict=True):
+        first_runs = {cell["title"]: cell["runs"]["soft_mixing"][0] for cell in planned["cells"]}
         for cell in table["cells"]:
             found, published = cell["methods"].get("soft_mixing"), cell["published"]
             if published and found and found["best"].get("difference", {}).get("seeds") == len(table["seeds"]):
                 gain = published["soft_mixing"] - published["uniform"]
-                settings.setdefault(first_run(name, table, cell), (found, gain))
+                settings.setdefault(first_runs[cell["title"]], (found, gain))
     rows = []
     for when, title in tables.EPOCHS.items():
         differences = [found[when]["difference"] for found, _ in settings.values()]
@@ -84,11 +88,6 @@ def overview(name: str) -> str:
     rows.append(["the paper", *spread([gain for _, gain in settings.values()]), "", ""])
     header = ["results", "mean gain", "range", "ahead in", "measurably better in", "measurably worse in"]
     return tables.grid(header, rows)
-
-
-def first_run(name: str, table: dict, cell: dict) -> str:
-    planned = next(one for one in saved(f"{name}/plan")["tables"] if one["name"] == table["name"])
-    return next(one["runs"]["soft_mixing"][0] for one in planned["cells"] if one["title"] == cell["title"])
 
 
 def spread(gains: list[float]) -> list[str]:
