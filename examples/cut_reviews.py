@@ -26,12 +26,11 @@ def stars(column: pd.Series) -> pd.Series:
 def read_yelp(path: Path) -> pd.DataFrame:
     """the Yelp Open Dataset's reviews: JSON Lines with text, stars and date"""
     parts = []
-    options = {"chunksize": 100_000, "dtype": False, "convert_dates": False, "encoding": "utf-8-sig"}
-    with pd.read_json(path, lines=True, **options) as chunks:
+    with pd.read_json(path, lines=True, chunksize=100_000, dtype={"text": str}, encoding="utf-8-sig") as chunks:
         for chunk in chunks:
             if missing := [key for key in ("text", "stars", "date") if key not in chunk]:
                 raise ValueError(f"its rows have no {missing[0]}")
-            years = chunk.date.astype(str).str.extract(r"\b(\d{4})\b", expand=False)
+            years = pd.to_datetime(chunk.date, errors="coerce", format="mixed").dt.strftime("%Y")
             if len(wrong := chunk.date[years.isna()]):
                 raise ValueError(f"row {wrong.index[0] + 1} has no year in its date, {wrong.iloc[0]}")
             rows = pd.DataFrame({"name": "yelp-" + years, "text": chunk.text.fillna(""), "label": stars(chunk.stars)})

@@ -50,6 +50,13 @@ def test_downloads_that_were_saved_again_give_the_same_samples(reviews):
     assert all(again[path].equals(rows) for path, rows in reviews.items())
 
 
+def test_dates_that_pandas_saved_as_milliseconds_give_the_same_samples(downloads, reviews):
+    dates = pd.to_datetime(downloads.date).astype("datetime64[ms]").astype("int64")
+    downloads.assign(date=dates).to_json("yelp.json", orient="records", lines=True)
+    again = cut("yelp.json amazon.csv again")
+    assert all(again[path].equals(rows) for path, rows in reviews.items())
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
