@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..weighting.rules import HISTORY_RULES
+
 EPOCHS = {"best": "best epoch", "last": "last epoch"}
 _HOW_TO_READ = (
     "Accuracy is in %, as the mean ± its standard error over seeds. The best epoch is chosen on validation rows. A "
@@ -93,6 +95,16 @@ def _cautions(cells: list[dict[str, Any]]) -> Iterator[str]:
     differences = list(filter(None, found))
     if any(cell["scored"] == "validation" for cell in cells):
         yield "These are validation scores. The best epoch was chosen on the same rows, so its scores are too high."
+    if early := dict.fromkeys(
+        _code(method)
+        for cell in cells
+        for method, one in cell["methods"].items()
+        if method.partition("+")[0] in HISTORY_RULES and one["best"]["epoch"] <= 2
+    ):
+        yield (
+            f"The best epoch says little about the loss history where it comes by epoch 2, as for {', '.join(early)}: "
+            "a row has at most one earlier loss by then."
+        )
     if any(one["seeds"] < 3 for one in differences):
         yield "One seed gives no interval, and two give a very wide one. More `--seeds` narrow it."
     if any(one["verdict"] == "no measurable difference" for one in differences):

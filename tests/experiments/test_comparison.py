@@ -14,6 +14,8 @@ from transformers import pipeline
 
 from iwfit_hf.cli import main
 from iwfit_hf.experiments.comparison import row_groups, running, storage, workers
+from iwfit_hf.experiments.comparison.summary import summarise
+from iwfit_hf.report import comparison_tables
 
 from tests.commands import run, snapshot
 
@@ -202,6 +204,17 @@ def test_names_stay_text_in_the_table_and_the_figures():
     shutil.copytree("target", name)
     compare(f"{ALONE} --target '{name}' --seeds 1 --num_train_epochs 1")
     assert r"\<b\>\$\\oops\$\|\[x\]" in Path("out/comparison.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("method", "epoch", "told"), [("variance+epsilon=1", 2, True), ("variance", 2.5, False), ("loss", 1, False)]
+)
+def test_the_verdict_says_when_the_best_epoch_precedes_the_history(method, epoch, told):
+    summary = summarise(Path(__file__).parents[1] / "fixtures/v1/comparison")
+    methods = summary["tables"][0]["cells"][0]["methods"]
+    methods[method] = methods.pop("loss")
+    methods[method]["best"]["epoch"] = epoch
+    assert (f"by epoch 2, as for `{method}`" in comparison_tables.markdown(summary)) == told
 
 
 def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
