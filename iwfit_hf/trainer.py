@@ -27,7 +27,7 @@ from .weighting.callback import LossHistoryCallback
 from .weighting.card import extend_card
 from .weighting.config import WeightingConfig
 from .weighting.history import LossHistory
-from .weighting.losses import RowLossReader
+from .weighting.losses import RowLossReader, autocast_rounding
 from .weighting.resuming import last_complete_checkpoint, resumed_history
 from .weighting.rules import Rule
 from .weighting.storage import PRIVATE_FOLDER
@@ -110,7 +110,8 @@ class InstanceWeightedTrainer(Trainer):
             history = resumed_history(checkpoint, history, data.stream)
         compatibility.warn_of_side_effects(self, resuming=bool(checkpoint))
         self._keeper._start(history, watch_labels=bool(checkpoint) and self.weighting.id_column is None)
-        reader = RowLossReader(model, self.label_names, self.args.label_smoothing_factor)
+        rounding = autocast_rounding(self.args.device, self.accelerator.mixed_precision)
+        reader = RowLossReader(model, self.label_names, self.args.label_smoothing_factor, rounding)
         owner = compatibility.gradient_owner(self)
         self._weigher = Weigher(self.weighting, data, reader, self._keeper, self.accelerator.num_processes, owner)
         resume_from = Path(checkpoint, PRIVATE_FOLDER) if checkpoint else None

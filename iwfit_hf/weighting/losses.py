@@ -82,10 +82,10 @@ def rivalry(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
 class RowLossReader:
     """Splits a model's loss by row. The task is settled on the first batch, as the one that reproduces that loss."""
 
-    def __init__(self, model: nn.Module, label_names: list[str], smoothing: float) -> None:
+    def __init__(self, model: nn.Module, label_names: list[str], smoothing: float, rounding: float = 0.0) -> None:
         self.config = getattr(model, "config", None)
         self.label_name = label_names[0] if len(label_names) == 1 else "labels"
-        self.smoothing = smoothing
+        self.smoothing, self.rounding = smoothing, rounding
         self.task: Task | None = None
         self.has_auxiliary_loss = False
         names = [cls.__name__ for cls in type(model).__mro__]
@@ -119,7 +119,7 @@ class RowLossReader:
         declared = isinstance(outputs, Mapping) and outputs.get("aux_loss") is not None
         for task in [*candidates, candidates[0]] if len(candidates) > 1 else candidates:  # no match: the likeliest
             found = _per_row(task, logits, labels, owners, self.smoothing)
-            rest = _remainder(model_loss, found, declared)
+            rest = _remainder(model_loss, found, declared, 0.0 if self.has_auxiliary_loss else self.rounding)
             if rest is None or declared:
                 break
         self.task = task
@@ -174,13 +174,22 @@ def _owners(inputs: Mapping[str, Any], logits: Tensor, rows: int) -> Tensor:
     )
 
 
-def _remainder(model_loss: Tensor | None, found: RowLosses, declared: bool) -> Tensor | None:
+def autocast_rounding(device: torch.device, mixed_precision: str) -> float:
+    """The relative error of a model's own loss. Except on a CPU, autocast leaves the log-probabilities within
+    `cross_entropy` in half precision, though the loss and the logits both come back as fp32."""
+    if device.type == "cpu" or mixed_precision == "no":
+        return 0.0
+    return torch.finfo(torch.float16 if mixed_precision == "fp16" else torch.bfloat16).eps
+
+
+def _remainder(model_loss: Tensor | None, found: RowLosses, declared: bool, rounding: float) -> Tensor | None:
     if model_loss is None:
         return None
     mean = model_loss.mean()
     rest = mean - found.pooled(model_loss.numel())
-    rounding = max(1e-5, 4 * torch.finfo(model_loss.dtype).eps) * (1 + abs(mean.item()))
-    return rest if rest.isfinite() and (declared or abs(rest.item()) > rounding) else None
+    size = abs(mean.item())
+    noise = max(1e-5, 4 * torch.finfo(model_loss.dtype).eps) * (1 + size) + rounding * size
+    return rest if rest.isfinite() and (declared or abs(rest.item()) > noise) else None
 
 
 def _explain_remainder(rest: float, task: Task) -> None:

@@ -6,6 +6,7 @@ import transformers as tf
 from torch.nn import functional as F
 
 from iwfit_hf import InstanceWeightedSeq2SeqTrainer, WeightingConfig
+from iwfit_hf.weighting.losses import autocast_rounding
 
 from tests.tiny import (
     LENGTH,
@@ -164,6 +165,25 @@ def test_with_accumulation_it_warns_and_uniform_stays_exact(tmp_path):
     with pytest.warns(UserWarning, match="previous step's mean weight"):
         trainer.train()
     assert_same_parameters(trainer, reference(bert(), rows(), "uniform", batch=9, penalty=penalty)[0])
+
+
+@pytest.mark.parametrize("extra", [0.0, 0.05, -0.05])
+@pytest.mark.parametrize(("precision", "half"), [("fp16", torch.float16), ("bf16", torch.bfloat16)])
+def test_a_gpus_rounding_is_told_from_a_different_loss(precision, half, extra, tmp_path, monkeypatch):
+    class Rounded(tf.BertForSequenceClassification):
+        def forward(self, input_ids, labels):
+            logits = super().forward(input_ids).logits
+            return F.nll_loss(logits.log_softmax(1).to(half).float(), labels) + extra, logits  # as CUDA's autocast
+
+    rounding = autocast_rounding(torch.device("cuda"), precision)
+    monkeypatch.setattr("iwfit_hf.trainer.autocast_rounding", lambda *_: rounding)
+    trainer = make(tmp_path, bert(Rounded), batch=1, accumulate=8)
+    if extra:
+        with pytest.warns(match="auxiliary loss") if extra > 0 else pytest.raises(ValueError, match="of its own"):
+            trainer.train()
+    else:
+        trainer.train()
+        assert_same_parameters(trainer, reference(bert(), rows())[0])
 
 
 def test_a_mixture_of_experts_keeps_its_router_loss(tmp_path):
