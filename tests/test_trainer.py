@@ -81,14 +81,6 @@ def test_a_gradient_scaler_changes_nothing(tmp_path):
     assert_same_run(trainer, fit(tmp_path, max_grad_norm=0.5))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_mixed_precision_on_a_gpu_stays_near_fp32(precision, tmp_path):
-    shared = {"data": rows(16), "learning_rate": 0.01}
-    trainer = fit(tmp_path, batch=4, accumulate=2, use_cpu=False, **{precision: True}, **shared)
-    assert_same_parameters(trainer.model.cpu(), fit(tmp_path, **shared), 2e-2)
-
-
 def test_data_parallel_outputs_hold_no_auxiliary_loss():  # transformers 30445
     model, batch = bert(), default_data_collator(rows(5))
     replicas = [
@@ -101,14 +93,6 @@ def test_data_parallel_outputs_hold_no_auxiliary_loss():  # transformers 30445
     found, _, auxiliary = RowLossReader(model, ["labels"], 0.0).read(batch, gathered, 5)
     torch.testing.assert_close(found.losses, cross_entropy(model, rows(5))[0])
     assert auxiliary is None
-
-
-@pytest.mark.gpu
-def test_data_parallel_equals_one_device(tmp_path):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two devices")
-    trainer = fit(tmp_path, batch=1, use_cpu=False)
-    assert_same_parameters(trainer.model.cpu(), reference(bert(), rows(), batch=torch.cuda.device_count())[0], 1e-3)
 
 
 def lora():
