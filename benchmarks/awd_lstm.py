@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import iwfit_hf
 from iwfit_hf.experiments.ulmfit import SIZES
 
-from common import random_batches, read_texts, save, seconds_per_batch, training_step
+from common import DEVICE, random_batches, read_texts, save, seconds_per_batch, training_step
 
 RATES = {"input_p": 0.4, "embed_p": 0.05, "hidden_p": 0.3, "weight_p": 0.5, "output_p": 0.4}
 
@@ -37,7 +37,7 @@ def language_model(size: dict, lanes: int, count: int) -> dict:
         "ours": training_step(ours, lambda ids: ours(ids[:, :-1], shift_labels=ids[:, 1:]).loss),
         "fastai": training_step(theirs, their_loss),
     }
-    seconds = seconds_per_batch(steps, list(torch.randint(1, size["vocab_size"], (count, lanes, 71))))
+    seconds = seconds_per_batch(steps, list(torch.randint(1, size["vocab_size"], (count, lanes, 71), device=DEVICE)))
     return {"tokens_per_second": lanes * 70 / seconds["ours"], "times_fastai": seconds["fastai"] / seconds["ours"]}
 
 

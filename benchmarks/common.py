@@ -1,5 +1,6 @@
 """What the benchmarks share: real batches, and timing that interleaves the rivals so that drift hits all alike."""
 
+import gc
 import json
 import statistics
 import time
@@ -12,6 +13,14 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 RESULTS = Path(__file__).parent / "results"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def now() -> float:
+    """The clock, once the GPU has caught up."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def read_texts(folder: str) -> list[str]:
@@ -24,12 +33,13 @@ def random_batches(texts: list[str], tokenizer: Any, count: int, max_length: int
     for rows in torch.randperm(len(texts), generator=generator)[: count * size].split(size):
         chosen = [texts[row] for row in rows]
         batch = tokenizer(chosen, padding=True, truncation=True, max_length=max_length, return_tensors="pt")
-        batches.append({**batch, "labels": torch.randint(5, (size,), generator=generator)})
+        batch["labels"] = torch.randint(5, (size,), generator=generator)
+        batches.append(dict(batch.to(DEVICE)))
     return batches
 
 
 def training_step(model: torch.nn.Module, loss: Callable[[Any], torch.Tensor]) -> Callable[[Any], None]:
-    optimizer = torch.optim.Adam(model.parameters(), weight_decay=1e-4, fused=True)
+    optimizer = torch.optim.Adam(model.to(DEVICE).parameters(), weight_decay=1e-4, fused=True)
 
     def step(batch: Any) -> None:
         model.train()
@@ -50,14 +60,20 @@ def seconds_per_batch(
     for _ in range(rounds):
         for number, batch in enumerate(batches):
             for name, step in steps.items():
-                start = time.perf_counter()
+                start = now()
                 step(batch)
-                times[name][number].append(time.perf_counter() - start)
+                times[name][number].append(now() - start)
     return {name: statistics.mean(map(statistics.median, taken)) for name, taken in times.items()}
 
 
 def peak_megabytes(call: Callable[[], Any]) -> float:
     """The most tensor memory that `call` holds at once, beyond what was held before it."""
+    if DEVICE == "cuda":
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return (torch.cuda.max_memory_allocated() - before) / 2**20
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         call()
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -66,6 +82,8 @@ def peak_megabytes(call: Callable[[], Any]) -> float:
 
 
 def save(name: str, results: dict) -> None:
+    if DEVICE == "cuda":
+        name, results = f"{name}_gpu", {"gpu": torch.cuda.get_device_name(), **results}
     text = json.dumps(json.loads(json.dumps(results), parse_float=lambda x: float(f"{float(x):.4g}")), indent=1)
     print(text)
     RESULTS.mkdir(exist_ok=True)

@@ -3,7 +3,6 @@
 import copy
 import sys
 import tempfile
-import time
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from transformers import TrainerCallback
 
 from iwfit_hf import InstanceWeightedTrainer, TransferJob
 
-from common import save, training_step
+from common import now, save, training_step
 
 
 class BareSteps(TrainerCallback):
@@ -28,15 +27,15 @@ class BareSteps(TrainerCallback):
 
     def on_step_end(self, _args: Any, state: Any, *_: Any, **__: Any) -> None:
         if len(self.batches) == 20 or state.global_step == state.max_steps:
-            start = time.perf_counter()
+            start = now()
             while self.batches:
                 self.step(self.batches.pop())
-            self.seconds += time.perf_counter() - start
+            self.seconds += now() - start
 
 
 def measure(model: str, folder: str, flags: str) -> dict:
     with tempfile.TemporaryDirectory() as out:
-        start = time.perf_counter()
+        start = now()
         job = TransferJob.from_command_line(
             f"--model_name_or_path {model} --target {folder} --output_dir {out} {flags}".split()
         )
@@ -45,7 +44,7 @@ def measure(model: str, folder: str, flags: str) -> dict:
         before = job.test_accuracy(trainer)
         trainer.train()
         results = job.finish(trainer, before)
-        everything = time.perf_counter() - start - bare.seconds
+        everything = now() - start - bare.seconds
     rows = results["train_samples"] * job.args.num_train_epochs
     fitting = results["train_runtime"] - bare.seconds
     validating = sum(entry.get("eval_runtime", 0) for entry in trainer.state.log_history)

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import iwfit_hf
 
-from common import peak_megabytes, random_batches, read_texts, save, seconds_per_batch, training_step
+from common import DEVICE, peak_megabytes, random_batches, read_texts, save, seconds_per_batch, training_step
 
 
 def shipped(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
@@ -26,8 +26,9 @@ def padded_lstm(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
 
 
 def packed_lstm(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
-    packed = pack_padded_sequence(model.model.embedding(ids), mask.sum(1), batch_first=True, enforce_sorted=False)
-    hidden, lengths = pad_packed_sequence(model.model.lstm(packed)[0], batch_first=True)
+    lengths = mask.sum(1)
+    packed = pack_padded_sequence(model.model.embedding(ids), lengths.cpu(), batch_first=True, enforce_sorted=False)
+    hidden, _ = pad_packed_sequence(model.model.lstm(packed)[0], batch_first=True)
     return model.classifier(hidden.sum(1) / lengths[:, None])
 
 
@@ -71,6 +72,10 @@ def main(folder: str) -> None:
     results: dict = {"mean_length": tokens / 32, "mean_longest": width, "distinct_words_per_batch": words}
     lstm = iwfit_hf.LSTMForSequenceClassification(iwfit_hf.LSTMConfig(num_labels=5))
     cnn = iwfit_hf.TextCNNForSequenceClassification(iwfit_hf.TextCNNConfig(num_labels=5))
+    rivals = [("lstm", lstm, [shipped, padded_lstm, packed_lstm]), ("cnn", cnn, [shipped, conv1d])]
+    if DEVICE == "cuda":
+        save("models", results | {name: measure(model, forms, batches) for name, model, forms in rivals})
+        return
     # What the shipped paths multiply in one training step.
     operations = {"lstm": 6 * 800 * (200 * tokens + 100 * words), "cnn": 2 * 100 * 1200 * (words + 2 * 32)}
     square = torch.randn(1024, 1024)
@@ -78,8 +83,8 @@ def main(folder: str) -> None:
         torch.set_num_threads(threads)
         rate = 2 * 1024**3 / seconds_per_batch({"mm": lambda x: x @ x}, [square], rounds=15)["mm"]
         found: dict = {"matmul_gflops": rate / 1e9}
-        for name, model, plain in [("lstm", lstm, [padded_lstm, packed_lstm]), ("cnn", cnn, [conv1d])]:
-            found[name] = measure(model, [shipped, *plain], batches)
+        for name, model, forms in rivals:
+            found[name] = measure(model, forms, batches)
             own = found[name]["shipped"]
             own["share_of_matmul_rate"] = operations[name] * own["training_rows_per_second"] / 32 / rate
         results[f"threads_{threads}"] = found

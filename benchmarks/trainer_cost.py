@@ -4,7 +4,6 @@ import copy
 import statistics
 import sys
 import tempfile
-import time
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import transformers as tf
 import iwfit_hf
 from iwfit_hf import InstanceWeightedTrainer
 
-from common import peak_megabytes, read_texts, save
+from common import now, peak_megabytes, read_texts, save
 
 BERT = "google/bert_uncased_L-2_H-128_A-2"
 
@@ -31,7 +30,7 @@ class Clock(tf.TrainerCallback):
         self.ticks: list[float] = []
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.ticks.append(time.perf_counter())
+        self.ticks.append(now())
 
     def median_ms(self) -> float:
         return 1000 * statistics.median(b - a for a, b in zip(self.ticks, self.ticks[1:]))
@@ -47,9 +46,9 @@ def time_on_bert(texts: list[str], folder: str) -> dict:
         seconds = {}
         for cls in (tf.Trainer, InstanceWeightedTrainer)[:: 1 if round_ % 2 else -1]:
             one = trainer(cls, model, rows, folder, 6, processing_class=tokenizer)
-            start = time.perf_counter()
+            start = now()
             one.train()
-            seconds[cls] = time.perf_counter() - start
+            seconds[cls] = now() - start
         ratios.append(seconds[InstanceWeightedTrainer] / seconds[tf.Trainer])
     low, median, high = statistics.quantiles(ratios[1:])
     return {"time_ratio": median, "quartiles": [low, high], "stock_step_ms": seconds[tf.Trainer] / 6 * 1000}
