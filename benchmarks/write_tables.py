@@ -1,4 +1,4 @@
-"""Fills the docs' marked tables and their figure from benchmarks/results: python benchmarks/write_tables.py"""
+"""Fills the docs' marked tables and their figures from benchmarks/results: python benchmarks/write_tables.py"""
 
 import json
 import re
@@ -69,6 +69,11 @@ def study(name: str) -> str:
     return "\n\n".join([*parts, *[f"**Not run:** Tables {', '.join(idle)}."] * bool(idle)])
 
 
+def regime() -> str:
+    (table,) = summarise(RESULTS / "regime")["tables"]
+    return "\n\n".join([tables.main_table(table, "uniform"), tables.group_table(table["cells"][0])])
+
+
 def overview(name: str) -> str:
     """Soft mixing's gain over uniform in each distinct, finished setting."""
     settings = {}
@@ -121,7 +126,7 @@ def wrong_labels(*titles: str) -> str:
 
 
 def filled(text: str) -> str:
-    makers = {maker.__name__: maker for maker in (false_alarms, setting_cost, overview, study, wrong_labels)}
+    makers = {maker.__name__: maker for maker in (false_alarms, setting_cost, overview, study, regime, wrong_labels)}
 
     def fill(marker: re.Match) -> str:
         name, *arguments = marker[1].split()
@@ -133,6 +138,7 @@ def filled(text: str) -> str:
 if __name__ == "__main__":
     for page in DOCS.glob("*.md"):
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
-    with tempfile.TemporaryDirectory() as scratch:
-        draw(summarise(RESULTS / "small"), Path(scratch))
-        shutil.copy(Path(scratch, "epochs-1.png"), DOCS / "figure2.png")
+    for name, picture in [("small", "figure2.png"), ("regime", "regime.png")]:
+        with tempfile.TemporaryDirectory() as scratch:
+            draw(summarise(RESULTS / name), Path(scratch))
+            shutil.copy(Path(scratch, "epochs-1.png"), DOCS / picture)
