@@ -10,7 +10,9 @@ from iwfit_hf.experiments.comparison.summary import summarise
 from iwfit_hf.report import comparison_tables as tables
 from iwfit_hf.report.comparison_figures import draw
 
-RESULTS, DOCS = Path(__file__).parent / "results", Path(__file__).parents[1] / "docs"
+from kept_runs import RESULTS, kept_plan, restore
+
+DOCS = Path(__file__).parents[1] / "docs"
 TASKS, MODELS = {"yelp": "Amazon to Yelp", "news": "AG News", "trec": "TREC-6"}, {"cnn": "CNN", "bert": "BERT"}
 PARTS = {
     "stock": "stock",
@@ -22,6 +24,12 @@ PARTS = {
 
 def saved(name: str) -> dict:
     return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def summary(name: str) -> dict:
+    with tempfile.TemporaryDirectory() as scratch:
+        restore(name, Path(scratch))
+        return summarise(Path(scratch))
 
 
 def false_alarms() -> str:
@@ -47,7 +55,7 @@ def setting_cost() -> str:
 
 def study(name: str) -> str:
     parts, idle = [], []
-    for table in summarise(RESULTS / name)["tables"]:
+    for table in summary(name)["tables"]:
         if not table["cells"]:
             idle.append(table["title"].partition(":")[0].removeprefix("Table "))
             continue
@@ -70,14 +78,14 @@ def study(name: str) -> str:
 
 
 def regime() -> str:
-    (table,) = summarise(RESULTS / "regime")["tables"]
+    (table,) = summary("regime")["tables"]
     return "\n\n".join([tables.main_table(table, "uniform"), tables.group_table(table["cells"][0])])
 
 
 def overview(name: str) -> str:
     """Soft mixing's gain over uniform in each distinct, finished setting."""
     settings = {}
-    for table, planned in zip(summarise(RESULTS / name)["tables"], saved(f"{name}/plan")["tables"], strict=True):
+    for table, planned in zip(summary(name)["tables"], kept_plan(name)["tables"], strict=True):
         first_runs = {cell["title"]: cell["runs"]["soft_mixing"][0] for cell in planned["cells"]}
         for cell in table["cells"]:
             found, published = cell["methods"].get("soft_mixing"), cell["published"]
@@ -112,9 +120,9 @@ def wrong_labels(*titles: str) -> str:
     """Untuned runs are scored at their last epoch, and tuned ones at their best."""
     untuned, rows = titles == ("untuned",), []
     for task, model, title in ((task, model, title) for task in TASKS for model in MODELS for title in titles):
-        if not (folder := RESULTS / "wrong_labels" / f"{task}-{model}" / title).exists():
+        if not kept_plan(comparison := f"wrong_labels/{task}-{model}/{title}"):
             continue
-        (cell,) = summarise(folder)["tables"][0]["cells"]
+        (cell,) = summary(comparison)["tables"][0]["cells"]
         rare = next((name for name in cell["groups"] if name.startswith("rare")), None)
         for place, (method, found) in enumerate(cell["methods"].items()):
             heading = f"{TASKS[task]}, {MODELS[model]}" + f", {title}" * (len(titles) > 1)
@@ -140,5 +148,5 @@ if __name__ == "__main__":
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
     for name, picture in [("small", "figure2.png"), ("regime", "regime.png")]:
         with tempfile.TemporaryDirectory() as scratch:
-            draw(summarise(RESULTS / name), Path(scratch))
+            draw(summary(name), Path(scratch))
             shutil.copy(Path(scratch, "epochs-1.png"), DOCS / picture)

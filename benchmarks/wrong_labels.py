@@ -11,7 +11,7 @@ from pathlib import Path
 
 from iwfit_hf.cli import main
 
-from kept_runs import RESULTS, keep
+from kept_runs import keep
 
 BERT = "--model_name_or_path google/bert_uncased_L-2_H-128_A-2 --learning_rate 3e-4 --max_seq_length 64"
 CNN = "--model_name_or_path cnn --max_seq_length 128"
@@ -58,7 +58,7 @@ class Study:
     def compare(self, title: str, labels: str, methods: list[str], *more: str) -> dict:
         chosen = ["--baseline", methods[0], "--methods", *methods, "--seeds", "3"]
         main(["compare", *self.flags, *LABELS[labels].split(), *chosen, *more])
-        keep(self.folder, RESULTS / "wrong_labels" / self.name / title)
+        keep(f"wrong_labels/{self.name}/{title}", self.folder)
         return json.loads((self.folder / "comparison.json").read_text())["tables"][0]["cells"][0]["methods"]
 
     def tune(self, labels: str, ours: str) -> tuple[str, str]:
