@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from .awd_lstm import AWDLSTMConfig, AWDLSTMModel
-from .base import WordModel
+from .base import WordModel, neftune_alpha
 from .packing import Packing, real_tokens
 
 
@@ -39,21 +39,25 @@ class PoolingHead(nn.Module):
 
 
 @torch.compiler.disable
-def concat_pool(encoder: AWDLSTMModel, input_ids: Tensor, mask: Tensor, reverse: bool) -> Tensor:
+def concat_pool(
+    encoder: AWDLSTMModel, input_ids: Tensor, mask: Tensor, reverse: bool, noise_alpha: float = 0.0
+) -> Tensor:
     """[last, max, mean] over the whole text, read in chunks with the state carried.
 
     Only each row's final `chunk_length` tokens keep a gradient, which bounds the memory.
     """
+    device, mask = input_ids.device, mask.cpu()  # the one read from the device
     lengths, seen = mask.sum(1, keepdim=True), mask.cumsum(1)
     chunks_to_come = (seen - 1 if reverse else lengths - seen) // encoder.config.chunk_length
-    state, total, peak = None, torch.zeros(()), torch.tensor(-1.0)  # an LSTM's outputs lie above -1
+    state, total, count = None, torch.zeros((), device=device), torch.zeros((), dtype=torch.long, device=device)
+    peak = total - 1  # an LSTM's outputs lie above -1
     for chunk in reversed(range(max(math.ceil(int(lengths.max()) / encoder.config.chunk_length), 1))):
         with torch.set_grad_enabled(torch.is_grad_enabled() and chunk == 0):
-            packing = Packing.of(mask & (chunks_to_come == chunk), reverse)
-            hidden, state = encoder.encode(input_ids, packing, state)
-            total = total + packing.sum(hidden)
+            packing = Packing.of(mask & (chunks_to_come == chunk), reverse, device)
+            hidden, state = encoder.encode(input_ids, packing, state, noise_alpha)
+            total, count = total + packing.sum(hidden), count + packing.lengths[:, None]
             peak = torch.where(packing.lengths[:, None] > 0, packing.max(hidden).maximum(peak), peak)
-    return torch.cat([packing.last(hidden), peak * (lengths > 0), total / lengths.clamp(min=1)], dim=1)
+    return torch.cat([packing.last(hidden), peak * (count > 0), total / count.clamp(min=1)], dim=1)
 
 
 class AWDLSTMForSequenceClassification(WordModel):
@@ -82,6 +86,8 @@ class AWDLSTMForSequenceClassification(WordModel):
         mask = real_tokens(input_ids, attention_mask, self.config.pad_token_id)
         logits = self.classifier(concat_pool(self.model, input_ids, mask, self.config.direction == "backward"))
         if self.config.direction == "both":
-            other = self.backward_classifier(concat_pool(self.backward_model, input_ids, mask, reverse=True))
+            alpha = neftune_alpha(self.model.embedding)  # Trainer hooks only the first of the two embeddings
+            features = concat_pool(self.backward_model, input_ids, mask, reverse=True, noise_alpha=alpha)
+            other = self.backward_classifier(features)
             logits = torch.logaddexp(logits.log_softmax(1), other.log_softmax(1)) - math.log(2)
         return self.classified(logits, labels)

@@ -1,7 +1,11 @@
 """The AWD-LSTM encoder and language model (Merity, Keskar and Socher 2018), as ULMFiT uses them."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import wraps
+from types import MethodType
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +13,7 @@ from torch.nn import functional as F
 from transformers import GenerationMixin
 from transformers.utils import ModelOutput
 
-from .base import WordModel, WordModelConfig
+from .base import WordModel, WordModelConfig, embed_packed
 from .packing import Packing, real_tokens
 from .recurrence import State, run_lstm
 
@@ -93,12 +97,17 @@ class AWDLSTMModel(WordModel):
 
     @torch.compiler.disable  # the shapes depend on the data, and the loop over time would be unrolled
     def encode(
-        self, input_ids: Tensor, packing: Packing, lstm_state: tuple[State, ...] | None
+        self, input_ids: Tensor, packing: Packing, lstm_state: tuple[State, ...] | None, noise_alpha: float = 0.0
     ) -> tuple[Tensor, tuple[State, ...]]:
-        """Return the last layer's packed outputs, and the state to carry on with."""
-        tokens = packing.pack(input_ids).long()
-        hidden = self.embedding(tokens[None])[0]
-        hidden = self._drop_shared(hidden, tokens, self.config.vocab_size, 1, "embedding")
+        """Return the last layer's packed outputs, and the state to carry on with.
+
+        `noise_alpha` adds NEFTune's noise, for an embedding that `Trainer`'s hook does not reach.
+        """
+        hidden = embed_packed(self.embedding, input_ids, packing)
+        if noise_alpha and len(hidden):
+            bound = noise_alpha * (packing.width * hidden.shape[1]) ** -0.5
+            hidden = hidden + torch.empty_like(hidden).uniform_(-bound, bound)
+        hidden = self._drop_shared(hidden, packing.pack(input_ids).long(), self.config.vocab_size, 1, "embedding")
         states = []
         for depth, layer in enumerate(self.layers):
             hidden, state = run_lstm(
@@ -119,9 +128,27 @@ class AWDLSTMModel(WordModel):
         **_: Any,
     ) -> AWDLSTMOutput:
         mask = real_tokens(input_ids, attention_mask, self.config.pad_token_id)
-        packing = Packing.of(mask, reverse=self.config.direction == "backward")
+        packing = Packing.of(mask, reverse=self.config.direction == "backward", device=input_ids.device)
         hidden, lstm_state = self.encode(input_ids, packing, lstm_state)
         return AWDLSTMOutput(last_hidden_state=packing.unpack(hidden), lstm_state=lstm_state)
+
+
+class _WithOneLabelName:
+    """Makes a `forward` show `shift_labels` in its signature on a model, and not on the class.
+
+    `Trainer` takes each of the class's arguments with "label" in its name for a target, and has no `eval_loss` unless
+    a batch holds them all. It also drops each column that the model's own signature does not name.
+    """
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.on_model = forward
+        self.on_class = cast(Any, wraps(forward)(lambda *args, **kwargs: forward(*args, **kwargs)))
+        signature = inspect.signature(forward)
+        shown = [parameter for name, parameter in signature.parameters.items() if name != "shift_labels"]
+        self.on_class.__signature__ = signature.replace(parameters=shown)
+
+    def __get__(self, model: nn.Module | None, owner: type | None = None) -> Callable[..., Any]:
+        return self.on_class if model is None else MethodType(self.on_model, model)
 
 
 class AWDLSTMForCausalLM(WordModel, GenerationMixin):
@@ -136,6 +163,7 @@ class AWDLSTMForCausalLM(WordModel, GenerationMixin):
     _tied_weights_keys = {"lm_head.weight": "model.embedding.weight"}
     _is_stateful = True
     accepts_loss_kwargs = False
+    skips_padding = False  # the encoder does, but the output layer scores every position
 
     def __init__(self, config: AWDLSTMConfig) -> None:
         super().__init__(config)
@@ -143,6 +171,7 @@ class AWDLSTMForCausalLM(WordModel, GenerationMixin):
         self.lm_head = nn.Linear(config.embedding_size, config.vocab_size)
         self.post_init()
 
+    @_WithOneLabelName
     def forward(
         self,
         input_ids: Tensor,
@@ -153,7 +182,7 @@ class AWDLSTMForCausalLM(WordModel, GenerationMixin):
         **_: Any,
     ) -> AWDLSTMCausalLMOutput:
         mask = real_tokens(input_ids, attention_mask, self.config.pad_token_id)
-        packing = Packing.of(mask)
+        packing = Packing.of(mask, device=input_ids.device)
         hidden, lstm_state = self.model.encode(input_ids, packing, lstm_state)
         dropped = self.model.drop_across_time(hidden, packing, "output")
         logits = self.lm_head(packing.unpack(dropped))
@@ -163,9 +192,10 @@ class AWDLSTMForCausalLM(WordModel, GenerationMixin):
         if shift_labels is not None:
             loss = F.cross_entropy(logits.flatten(0, 1).float(), shift_labels.flatten())
             if self.training:
-                change = packing.unpack(hidden).diff(dim=1)[mask[:, 1:] & mask[:, :-1]]
+                pairs = (mask[:, 1:] & mask[:, :-1]).to(hidden.device)
+                change = packing.unpack(hidden).diff(dim=1).float().square().mean(2)
                 penalty = self.config.activation_penalty * _mean_square(dropped)
-                penalty = penalty + self.config.temporal_penalty * _mean_square(change)
+                penalty = penalty + self.config.temporal_penalty * (change * pairs).sum() / pairs.sum().clamp(min=1)
                 loss = loss + penalty
         return AWDLSTMCausalLMOutput(loss=loss, logits=logits, lstm_state=lstm_state, aux_loss=penalty)
 

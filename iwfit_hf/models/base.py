@@ -9,6 +9,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from .packing import Packing
+
 FORMAT_VERSION = 1
 
 
@@ -30,8 +32,32 @@ class WordModelConfig(PreTrainedConfig):
             raise ValueError(f"{name}={getattr(self, name)!r} is unknown. Choose one of: {', '.join(choices)}.")
 
 
+def neftune_alpha(embedding: nn.Module) -> float:
+    """The strength of the noise that `Trainer` has hooked on to this embedding, or 0.
+
+    The hook takes the noise's size from the shape of the embedding's output, and draws it anew for each vector. So a
+    noisy embedding must see the padded batch, and not the packed tokens or the distinct words.
+    """
+    return getattr(embedding, "neftune_noise_alpha", 0.0) if embedding.training else 0.0
+
+
+def embed_padded(embedding: nn.Module, input_ids: Tensor) -> Tensor:
+    """One vector for each position."""
+    if input_ids.shape[1] == 0:  # a batch of empty texts: NEFTune's hook would divide by its width
+        return embedding(F.pad(input_ids.long(), (0, 1)))[:, :0]
+    return embedding(input_ids.long())
+
+
+def embed_packed(embedding: nn.Module, input_ids: Tensor, packing: Packing) -> Tensor:
+    """One vector for each packed token."""
+    if neftune_alpha(embedding):
+        return packing.pack(embed_padded(embedding, input_ids))
+    return embedding(packing.pack(input_ids).long()[None])[0]
+
+
 class WordModel(PreTrainedModel):
     base_model_prefix = "model"
+    skips_padding = True  # tells the trainer that cutting a batch into shorter pieces would save nothing
     _input_embed_layer = "embedding"
 
     @torch.no_grad()

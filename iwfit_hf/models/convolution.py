@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from .base import embed_padded, neftune_alpha
+
 
 class _BestWindow(torch.autograd.Function):
     """Each filter's best score in each row. Only the winning windows have a gradient, so only they are visited."""
@@ -58,8 +60,13 @@ def _pool_whole_row(row: Tensor) -> tuple[Tensor, Tensor]:
 
 def best_windows(embedding: nn.Module, convs: Sequence[Any], input_ids: Tensor, mask: Tensor) -> Tensor:
     """The CPU path: the rows are joined without padding."""
-    words, index = input_ids[mask].unique(return_inverse=True)
-    vectors = F.pad(embedding(words[None])[0], (0, 0, 0, 1))  # the extra row of zeros is what lies past the end
+    if neftune_alpha(embedding):
+        words = embed_padded(embedding, input_ids)[mask]
+        index = torch.arange(len(words))
+    else:
+        distinct, index = input_ids[mask].unique(return_inverse=True)
+        words = embedding(distinct[None])[0]
+    vectors = F.pad(words, (0, 0, 0, 1))  # the extra row of zeros is what lies past the end
     widest = max(conv.kernel_size[0] for conv in convs)
     counts = mask.sum(1)
     lengths = counts.clamp(min=1)
@@ -82,10 +89,10 @@ def best_windows(embedding: nn.Module, convs: Sequence[Any], input_ids: Tensor, 
 
 def all_windows(embedding: nn.Module, convs: Sequence[Any], input_ids: Tensor, mask: Tensor) -> Tensor:
     """The accelerator path: a dense convolution over the padded batch."""
-    input_ids, mask = F.pad(input_ids, (0, 1)), F.pad(mask, (0, 1))  # a batch of empty texts has no column
-    mask, text_first = mask.byte().sort(dim=1, descending=True, stable=True)
-    vectors = (embedding(input_ids.gather(1, text_first)) * mask[..., None]).transpose(1, 2)
-    outside = (mask == 0)[:, None]
-    outside[..., 0] = False
+    mask, text_first = mask.to(input_ids.device).byte().sort(dim=1, descending=True, stable=True)
+    vectors = (embed_padded(embedding, input_ids.gather(1, text_first)) * mask[..., None]).transpose(1, 2)
+    vectors = F.pad(vectors, (0, 1))  # a batch of empty texts has no column
+    places = torch.arange(vectors.shape[2], device=vectors.device)
+    outside = places >= mask.sum(1).clamp(min=1)[:, None, None]
     scores = [conv(F.pad(vectors, (0, conv.kernel_size[0] - 1))) for conv in convs]
     return torch.cat(scores, dim=1).masked_fill(outside, -torch.inf).max(dim=2).values

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling, SequenceClassifierOutput
 
-from .base import ReluHead, WordModel, WordModelConfig
+from .base import ReluHead, WordModel, WordModelConfig, embed_packed, neftune_alpha
 from .packing import POOLINGS, Packing, real_tokens
 from .recurrence import run_lstm
 
@@ -43,9 +43,13 @@ class LSTMModel(WordModel):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, pooled_only: bool = False, **_: Any
     ) -> BaseModelOutputWithPooling:
-        packing = Packing.of(real_tokens(input_ids, attention_mask, self.config.pad_token_id))
-        words, index = packing.pack(input_ids).long().unique(return_inverse=True)
-        hidden, _state = run_lstm(self.lstm, self.embedding(words[None])[0], packing, index=index)
+        packing = Packing.of(real_tokens(input_ids, attention_mask, self.config.pad_token_id), device=input_ids.device)
+        if input_ids.device.type == "cpu" and not neftune_alpha(self.embedding):
+            words, index = packing.pack(input_ids).long().unique(return_inverse=True)
+            vectors = self.embedding(words[None])[0]
+        else:  # `unique` would wait for the device
+            vectors, index = embed_packed(self.embedding, input_ids, packing), None
+        hidden, _state = run_lstm(self.lstm, vectors, packing, index=index)
         return BaseModelOutputWithPooling(
             last_hidden_state=None if pooled_only else packing.unpack(hidden),
             pooler_output=packing.pool(hidden, self.config.pooling),

@@ -28,17 +28,23 @@ class Packing:
     width: int
 
     @classmethod
-    def of(cls, mask: Tensor, reverse: bool = False) -> "Packing":
+    def of(cls, mask: Tensor, reverse: bool = False, device: torch.device | None = None) -> "Packing":
+        """Lay out the tokens that `mask` marks, for tensors on `device`, which is the mask's by default."""
+        # Every size here depends on the mask, so one copy to the host replaces a wait for the device at each.
+        device, mask = device or mask.device, mask.cpu()
         lengths = mask.sum(1)
         sorted_lengths, order = lengths.sort(descending=True, stable=True)
-        live = torch.arange(int(sorted_lengths[0]), device=mask.device)[:, None] < sorted_lengths
+        live = torch.arange(int(sorted_lengths[0]))[:, None] < sorted_lengths
         steps, places = live.nonzero(as_tuple=True)
         rows = order[places]
         nth = lengths[rows] - 1 - steps if reverse else steps
         columns = mask.nonzero()[:, 1][(lengths.cumsum(0) - lengths)[rows] + nth]
         sizes = live.sum(1)
         running = order[sorted_lengths > 0]
-        ends = (sizes.cumsum(0) - sizes)[lengths[running] - 1] + torch.arange(len(running), device=mask.device)
+        ends = (sizes.cumsum(0) - sizes)[lengths[running] - 1] + torch.arange(len(running))
+        rows, columns, lengths, running, ends = (
+            part.to(device, non_blocking=device.type == "cuda") for part in (rows, columns, lengths, running, ends)
+        )
         return cls(rows, columns, sizes.tolist(), lengths, running, ends, mask.shape[1])
 
     def pack(self, padded: Tensor) -> Tensor:
@@ -56,7 +62,7 @@ class Packing:
         return self._blank(packed).scatter_reduce(0, index, packed, "amax", include_self=False)
 
     def last(self, packed: Tensor) -> Tensor:
-        return self._blank(packed).index_copy_(0, self.running, packed.index_select(0, self.ends))
+        return self._blank(packed).index_put_((self.running,), packed.index_select(0, self.ends))
 
     def pool(self, packed: Tensor, how: str) -> Tensor:
         """Reduce each row's tokens to one vector. An empty row gives zeros."""

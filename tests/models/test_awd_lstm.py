@@ -62,6 +62,14 @@ def test_the_loss_is_cross_entropy_plus_both_penalties_in_training_only():
     torch.testing.assert_close(model.train()(ids, labels=ids).loss, plain + penalties)
 
 
+def test_the_temporal_penalty_leaves_out_padding():
+    model, ids = build(dropout_multiplier=0.0, activation_penalty=0.0).train(), tokens(2, 9)
+    rows = (ids[0, :4], ids[1, 2:])
+    changes = torch.cat([model.model(row[None]).last_hidden_state[0].diff(dim=0) for row in rows])
+    ids[0, 4:], ids[1, :2] = 0, 0
+    torch.testing.assert_close(model(ids, labels=ids).aux_loss, changes.square().mean())
+
+
 @pytest.mark.parametrize(("place", "module"), [("input", "layers.0"), ("hidden", "layers.1"), ("output", "lm_head")])
 def test_activation_masks_hold_across_time(place, module, monkeypatch):
     monkeypatch.setattr(recurrence, "_stepwise", recurrence._packed)  # which calls the layers, and so their hooks

@@ -76,6 +76,22 @@ def test_the_accelerator_paths_equal_it_too(kind, rows, side):
         assert_equals_plain(build(kind), rows, side)
 
 
+@pytest.mark.parametrize("kind", ["cnn", "concat", "awd_backward"])
+@given(rows=texts, side=st.sampled_from(["left", "right"]))
+@example(rows=[[]], side="right")
+def test_the_paths_for_a_noisy_embedding_equal_it_too(kind, rows, side):
+    model = build(kind)
+    model.model.embedding.train().neftune_noise_alpha = 5.0  # without Trainer's hook, which would add the noise
+    assert_equals_plain(model, rows, side)
+
+
+def test_a_kept_graph_gives_the_same_gradients_again():
+    model = build("mean")
+    loss = model(*pad([[1, 2, 3, 4], [7]], "right")).logits.sin().sum()
+    first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("cls", ["LSTM", "TextCNN"])
 def test_the_papers_sizes_in_float32(cls):
     model = getattr(iw, f"{cls}ForSequenceClassification")(getattr(iw, f"{cls}Config")()).eval()
