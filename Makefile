@@ -21,7 +21,7 @@ test: $(VENV)/.installed-dev
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=transformers==5.17.0 \
-		TESTS="tests/models tests/weighting tests/finetuning tests/test_trainer.py tests/test_distributed.py tests/test_formats.py"
+		TESTS="tests/models tests/step tests/weighting tests/finetuning tests/test_trainer.py tests/test_distributed.py tests/test_formats.py"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -8,11 +8,13 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
+import torch
 
 from iwfit_hf import LossHistory, write_report
+from iwfit_hf.history.table import Visits
+from iwfit_hf.tasks.base import Rivalry
 
 from common import read_texts, save
 
@@ -37,9 +39,8 @@ def write(path: Path, texts: list[str], count: int) -> None:
 
 
 def report(texts: list[str], count: int) -> dict:
-    history, rng = LossHistory(count), np.random.default_rng(0)
-    rows = {name: rng.random(count) for name in ("loss", "weight", "margin", "label_prob", "rival_prob")}
-    history._record(np.arange(count), rows | {"label": np.arange(count) % 5, "rival": np.zeros(count, int)})
+    history, slots = LossHistory(count), torch.arange(count)
+    history.table.record(Visits(slots, *torch.rand(2, count), Rivalry.of(torch.randn(count, 5), slots % 5)))
     with tempfile.TemporaryDirectory() as folder:
         history.save(folder)
         start = time.perf_counter()

@@ -87,7 +87,7 @@ def scaling(folder: str) -> dict:
             one = trainer(cls, model, Generated(size), folder, 300, callbacks=[clock := Clock()])
             one.train()
             found.setdefault(f"{cls.__name__}_{size}_rows_step_ms", []).append(clock.median_ms())
-    held = sum(values.nbytes for values in one.loss_history._arrays.values())
+    held = sum(values.nbytes for values in one.loss_history.table.state_dict().values())
     return {name: statistics.median(times) for name, times in found.items()} | {"history_bytes_per_row": held / size}
 
 

@@ -4,6 +4,8 @@ from .data.loading import load_text_dataset
 from .experiments.transfer import TransferJob
 from .experiments.ulmfit import ULMFiTJob
 from .finetuning.config import FineTuningConfig
+from .history.callback import LossHistoryCallback
+from .history.history import LossHistory
 from .models import (
     AWDLSTMConfig,
     AWDLSTMForCausalLM,
@@ -20,9 +22,7 @@ from .models.tokenizer import train_word_tokenizer
 from .models.vectors import load_word_vectors
 from .report.writing import write_report
 from .trainer import InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer
-from .weighting.callback import LossHistoryCallback
 from .weighting.config import WeightingConfig
-from .weighting.history import LossHistory
 from .weighting.rules import RuleInputs
 
 __all__ = [

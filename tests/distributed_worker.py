@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -10,8 +11,8 @@ from transformers import TrainerCallback
 
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, WeightingConfig
 
-from tests.tiny import bert, fit, rows
-from tests.weighting.test_rows import Stream
+from tests.tiny import bert, fit, pad, ragged, rows
+from tests.weighting.test_rows import Indexed, Stream
 from tests.weighting.test_tasks import gpt2, task_rows
 
 SHUFFLED = {"train_sampling_strategy": "random", "max_grad_norm": 0.5, "epochs": 3}
@@ -33,6 +34,7 @@ def cases(processes):
     own, data = 32 // processes, rows(77, extra=True)
     cut = {"batch": 32} if processes == 1 else {"batch": 4, "accumulate": 4}
     streamed = {"data": Stream(data), "weighting": WeightingConfig(id_column="key", weight_column="w"), "max_steps": 9}
+    streamed["warns"] = "Unless the stream repeats"
     return {
         "plain": {"data": data, "batch": own, "eval_dataset": rows(16), **SHUFFLED, **SAVING},
         "accumulated": {"data": data, **cut, **SHUFFLED},
@@ -47,6 +49,42 @@ def cases(processes):
             "finetuning": FineTuningConfig(0.5, True, True),
             "lr_scheduler_type": "linear",
             **cut,
+        },
+    }
+
+
+class Shuffling(Stream):
+    """Accelerate seeds its `generator`, so that every process shuffles alike."""
+
+    def __init__(self, data):
+        super().__init__(data)
+        self.generator = torch.Generator().manual_seed(int(os.environ.get("RANK", 0)))
+
+    def __iter__(self):
+        return (self.data[n] for n in torch.randperm(len(self.data), generator=self.generator))
+
+
+class SlowToEnd(Indexed):
+    def __getitem__(self, index):
+        time.sleep(0.05 * (40 <= index < 64))  # so that the last batch, with the fillers, overtakes the one before
+        return self.data[index]
+
+
+def counted_cases():
+    """Their batches are not those of one process, but each row must get one visit an epoch."""
+    padded = {"model": bert(dropout=0.2), "data": ragged(77), "data_collator": pad, "batch": 4, "epochs": 3}
+    rebalanced = {"train_sampling_strategy": "batch_rebalance", "data": ragged(49), "accumulate": 2}
+    workers = {"dataloader_num_workers": 2, "dataloader_in_order": False}
+    return {
+        "group_by_length": padded | {"train_sampling_strategy": "group_by_length"},
+        "batch_rebalance": padded | rebalanced,
+        "out_of_order": {"data": SlowToEnd(rows(77)), "batch": 16, "epochs": 3, **workers},
+        "stream_with_a_generator": {
+            "data": Shuffling(rows(64, extra=True)),
+            "weighting": WeightingConfig("loss", id_column="key"),
+            "accelerator_config": {"dispatch_batches": False},
+            "batch": 16,
+            "max_steps": 6,
         },
     }
 
@@ -72,7 +110,8 @@ def main(folder, names):
     if names == ["killed"]:
         with_dropout(folder, callbacks=[KillWhileSaving()])
     assert int(os.environ["WORLD_SIZE"]) == 2
-    results = {name: outcome(fit(folder / name, **options)) for name, options in cases(2).items() if name in names}
+    known = cases(2) | counted_cases()
+    results = {name: outcome(fit(folder / name, **options)) for name, options in known.items() if name in names}
     assert torch.distributed.get_world_size() == 2
     if "resumed" in names:
         for name, options in [("plain", {}), ("robust", ROBUST)]:

@@ -25,7 +25,7 @@ def assert_same(found, expected):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("two_processes")
-    launch(worker.__file__, folder, *worker.cases(2), "resumed")
+    launch(worker.__file__, folder, *worker.cases(2), *worker.counted_cases(), "resumed")
     return folder
 
 
@@ -35,6 +35,13 @@ def test_two_processes_equal_one(name, folder, tmp_path):
     for rank in (0, 1):
         assert_same(torch.load(folder / f"rank-{rank}.pt")[name], expected)
     assert list(LossHistory.load(folder / name).to_dataset()["visits"]) == expected["history"]["visits"]
+
+
+@pytest.mark.parametrize("name", worker.counted_cases())
+def test_each_row_gets_one_visit_an_epoch(name, folder):
+    first, second = (torch.load(folder / f"rank-{rank}.pt")[name] for rank in (0, 1))
+    assert first["history"]["visits"] == [3] * len(getattr(data := worker.counted_cases()[name]["data"], "data", data))
+    assert_same(first, second)
 
 
 @pytest.mark.parametrize("name", ["plain", "robust"])
@@ -55,4 +62,5 @@ def test_a_killed_run_resumes_from_its_last_complete_checkpoint(tmp_path):
     killed = subprocess.run([sys.executable, worker.__file__, tmp_path, "killed"], env=os.environ | ENVIRONMENT)
     assert killed.returncode == -signal.SIGKILL
     assert (tmp_path / "checkpoint-6/model.safetensors").exists()
-    assert_same_run(worker.with_dropout(tmp_path, resume=True), worker.with_dropout(tmp_path / "unbroken"))
+    resumed = worker.with_dropout(tmp_path, resume=True, warns="checkpoint-6 was not written to its end")
+    assert_same_run(resumed, worker.with_dropout(tmp_path / "unbroken"))

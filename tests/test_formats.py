@@ -13,7 +13,7 @@ from iwfit_hf import FineTuningConfig, LossHistory, WeightingConfig, write_repor
 from iwfit_hf.cli import main
 from iwfit_hf.experiments.comparison.planning import Plan
 from iwfit_hf.experiments.results import read_results
-from iwfit_hf.weighting import storage
+from iwfit_hf.history import storage
 
 from tests.tiny import assert_same_run, fit, rows
 
@@ -42,7 +42,7 @@ def test_a_checkpoint_resumes_to_the_end_of_its_run(tmp_path):
         return fit(tmp_path, model, data, batch=3, weighting=WeightingConfig(id_column="key"), **options)
 
     resumed = run(resume=str(V1 / "checkpoint-4"))
-    resumed.loss_history._traces = None
+    resumed.loss_history.table.traces = None
     assert_same_run(resumed, run())
 
 
@@ -92,6 +92,12 @@ def test_a_comparisons_runs_keep_their_names(tmp_path):
 
 def test_a_jobs_results():
     assert read_results(V1 / "results")["test_samples"] == 150
+
+
+def test_later_results_ask_for_an_upgrade(tmp_path):
+    (tmp_path / "all_results.json").write_text('{"format_version": 99}')
+    with pytest.raises(ValueError, match="format version 99.*Upgrade"):
+        read_results(tmp_path)
 
 
 def test_a_later_comparison_asks_for_an_upgrade(tmp_path):

@@ -8,10 +8,10 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils.data import DataLoader
-from transformers import EarlyStoppingCallback, Trainer, default_data_collator
+from transformers import BertForSequenceClassification, EarlyStoppingCallback, Trainer, default_data_collator
 
-from iwfit_hf import InstanceWeightedTrainer, LSTMConfig, LSTMForSequenceClassification, compatibility
-from iwfit_hf.weighting.losses import RowLossReader
+from iwfit_hf import InstanceWeightedTrainer, LSTMConfig, LSTMForSequenceClassification
+from iwfit_hf.step import refusals
 
 from tests.tiny import (
     assert_same_parameters,
@@ -34,10 +34,15 @@ OVERRIDDEN = [
 
 @pytest.mark.parametrize("name", OVERRIDDEN)
 def test_each_override_takes_what_trainer_passes(name):  # transformers 36331, 47688
-    ours, stock = (inspect.signature(getattr(cls, name)) for cls in (InstanceWeightedTrainer, Trainer))
+    ours = inspect.signature(getattr(InstanceWeightedTrainer, name), follow_wrapped=False)
+    stock = inspect.signature(getattr(Trainer, name))
     named = [p.name for p in ours.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     assert named == list(stock.parameters)[: len(named)]
     ours.bind(**dict.fromkeys(stock.parameters))
+
+
+def test_only_two_private_methods_are_overridden():
+    assert {name for name in OVERRIDDEN if name.startswith("_")} == {"__init__", "_get_dataloader", "_save_checkpoint"}
 
 
 def test_every_method_that_calls_super_still_overrides_one():
@@ -81,18 +86,14 @@ def test_a_gradient_scaler_changes_nothing(tmp_path):
     assert_same_run(trainer, fit(tmp_path, max_grad_norm=0.5))
 
 
-def test_data_parallel_outputs_hold_no_auxiliary_loss():  # transformers 30445
-    model, batch = bert(), default_data_collator(rows(5))
-    replicas = [
-        model(ids, labels=labels) for ids, labels in zip(batch["input_ids"].chunk(2), batch["labels"].chunk(2))
-    ]
-    gathered = {
-        "loss": torch.stack([one.loss for one in replicas]),
-        "logits": torch.cat([one.logits for one in replicas]),
-    }
-    found, _, auxiliary = RowLossReader(model, ["labels"], 0.0).read(batch, gathered, 5)
-    torch.testing.assert_close(found.losses, cross_entropy(model, rows(5))[0])
-    assert auxiliary is None
+def test_data_parallel_outputs_hold_no_auxiliary_loss(tmp_path):  # transformers 30445
+    class Replicated(BertForSequenceClassification):
+        def forward(self, input_ids, labels):
+            run = super().forward
+            replicas = [run(ids, labels=own) for ids, own in zip(input_ids.chunk(2), labels.chunk(2))]
+            return torch.stack([one.loss for one in replicas]), torch.cat([one.logits for one in replicas])
+
+    assert_same_parameters(fit(tmp_path, bert(Replicated), batch=5), reference(bert(), rows(), batch=5)[0])
 
 
 def lora():
@@ -175,8 +176,8 @@ def test_a_set_up_that_would_train_unweighted_is_refused(override, message, tmp_
 
 def test_where_an_engine_owns_the_gradients_the_previous_step_normalises(tmp_path, monkeypatch):
     engine = SimpleNamespace(is_deepspeed_enabled=True, args=SimpleNamespace(optim="adamw_torch"))
-    owner = compatibility.gradient_owner(engine)
-    monkeypatch.setattr(compatibility, "gradient_owner", lambda _: owner)
+    owner = refusals.gradient_owner(engine)
+    monkeypatch.setattr(refusals, "gradient_owner", lambda _: owner)
     assert_same_parameters(fit(tmp_path), reference(bert(), rows())[0])  # exact without accumulation
 
     trainer = make(tmp_path, data=rows(16), weighting=lambda x: x.losses, batch=4, accumulate=2, epochs=1)

@@ -2,9 +2,11 @@
 
 import copy
 import math
+import re
 import statistics
 import warnings
 from collections import defaultdict
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch.nn import functional as F
@@ -28,6 +30,26 @@ def rows(count=20, extra=False):
     ids = torch.randint(1, VOCAB, (count, LENGTH), generator=generator).tolist()
     data = [{"input_ids": row, "labels": row[0] % 3} for row in ids]
     return [row | {"key": f"row-é{n}", "w": n % 4 / 2} for n, row in enumerate(data)] if extra else data
+
+
+def ragged(count=20, longest=LENGTH):
+    generator = torch.Generator().manual_seed(2)
+    lengths = (1 + (longest - 1) * torch.rand(count, generator=generator) ** 2).round().int().tolist()
+    ids = [torch.randint(1, VOCAB, (length,), generator=generator).tolist() for length in lengths]
+    return [{"input_ids": row, "labels": row[0] % 3} for row in ids]
+
+
+def pad(batch, side="right", width=0):
+    def padded(name, value):
+        size = max(width, *(len(row[name]) for row in batch))
+        fills = [[value] * (size - len(row[name])) for row in batch]
+        return torch.tensor(
+            [row[name] + fill if side == "right" else fill + row[name] for row, fill in zip(batch, fills)]
+        )
+
+    ids, listed = padded("input_ids", 0), isinstance(batch[0]["labels"], list)
+    labels = padded("labels", -100) if listed else torch.tensor([row["labels"] for row in batch])
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": labels}
 
 
 def arguments(folder, cls=TrainingArguments, batch=8, accumulate=1, epochs=4, **changes):
@@ -57,9 +79,26 @@ def make(folder, model=None, data=None, cls=InstanceWeightedTrainer, **options):
     return cls(model, arguments(folder, **options), train_dataset=rows() if data is None else data, **for_trainer)
 
 
-def fit(folder, *args, resume=None, **options):
+@contextmanager
+def warning(pattern):
+    """Like `pytest.warns`, but other warnings stay errors meanwhile."""
+    seen = []
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", f"(?s).*({pattern})", UserWarning)
+        show = warnings.showwarning
+        warnings.showwarning = lambda text, *rest: (
+            seen.append(text) if re.search(pattern, str(text)) else show(text, *rest)
+        )
+        yield
+    assert seen, f"no warning matched {pattern!r}"
+
+
+def fit(folder, *args, resume=None, warns=None, **options):
+    """Any warning of ours is an error, unless it matches one of `warns`, each of which must come."""
     trainer = make(folder, *args, **options)
-    with warnings.catch_warnings(action="ignore"):
+    with ExitStack() as expecting:
+        for pattern in [warns] if isinstance(warns, str) else warns or []:
+            expecting.enter_context(warning(pattern))
         trainer.train(resume)
     return trainer
 

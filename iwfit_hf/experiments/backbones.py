@@ -1,5 +1,6 @@
 """Opens a saved or Hub model as a classifier, and matches its classes with the data's by name."""
 
+import copy
 from collections import defaultdict
 from typing import Any
 
@@ -24,13 +25,27 @@ def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
 
 
+def _positions(config: Any, pad_token_id: int | None, trust_remote_code: bool) -> int:
+    """How many tokens the model can read."""
+    limit = getattr(config, "max_position_embeddings", None)
+    if not limit or limit < 0:  # XLNet has no limit, and says -1
+        return 10**9
+    config = copy.deepcopy(config)
+    config.pad_token_id = pad_token_id
+    with torch.device("meta"):
+        model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=trust_remote_code)
+    for name, module in model.named_modules():
+        if name.endswith(".position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return limit - module.padding_idx - 1  # as in RoBERTa, positions start after the one for padding
+    return limit
+
+
 def open_tokenizer(name: str, config: Any, max_length: int | None, trust_remote_code: bool) -> Any:
     """Without `max_length`, keep the tokenizer's own limit, which is the training length of a folder saved here."""
     tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    positions = getattr(config, "max_position_embeddings", None) or 10**9
-    positions -= 2 * ("roberta" in config.model_type)  # which starts counting at 2
+    positions = _positions(config, tokenizer.pad_token_id, trust_remote_code)
     if max_length and max_length > positions:
         raise ValueError(f"--max_seq_length {max_length} is more than {name} can read. Use at most {positions}.")
     tokenizer.model_max_length = max_length or min(tokenizer.model_max_length, positions)

@@ -26,7 +26,7 @@ def parse(
     parser: HfArgumentParser, argv: Sequence[str] | None, defaults: Callable[[Namespace], dict[str, Any]]
 ) -> Namespace:
     """Add the flags of `TrainingArguments`, and parse twice: the first time to choose the defaults."""
-    parser._add_dataclass_arguments(TrainingArguments)
+    parser._add_dataclass_arguments(TrainingArguments)  # noqa: SLF001 (it has no public way to add one later)
     parser.set_defaults(optim=None, lr_scheduler_type=None, dataloader_pin_memory=torch.cuda.is_available())
     given = parser.parse_args(argv)
     parser.set_defaults(**COMMON_DEFAULTS | defaults(given))

@@ -38,10 +38,17 @@ class Padder:
     """`DataCollatorWithPadding` pads lists in Python, which takes a tenth as long as the CNN's whole step."""
 
     pad_token_id: int
+    left: bool = False
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any) -> "Padder":
+        """Pad on the right, which moves no position, unless the model classifies by its last column, as XLNet does."""
+        return cls(tokenizer.pad_token_id, getattr(model.config, "summary_type", None) == "last")
 
     def __call__(self, rows: list[dict]) -> dict[str, torch.Tensor]:
         lengths = np.array([len(row["input_ids"]) for row in rows])
         mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+        mask = mask[:, ::-1].copy() if self.left else mask
         batch = {"attention_mask": mask.astype(np.int64)}
         for name, filler in [("input_ids", self.pad_token_id), ("token_type_ids", 0)]:
             if name in rows[0]:

@@ -13,11 +13,11 @@ import datasets
 import torch
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
 
-from ..compatibility import check_schedule
+from ..history.resuming import last_complete_checkpoint
 from ..messages import plain_errors, plain_warnings, say
 from ..report.rows import predict_in_order, save_rows
+from ..step.refusals import check_schedule
 from ..trainer import InstanceWeightedTrainer
-from ..weighting.resuming import last_complete_checkpoint
 from . import flags as flag_groups
 from . import results
 from .backbones import match_classes
@@ -145,7 +145,7 @@ class Job:
             "train_dataset": encode(splits["train"], self.tokenizer, label_ids, carried),
             "eval_dataset": encode(splits["validation"], self.tokenizer, label_ids, {}),
             "processing_class": self.tokenizer,
-            "data_collator": Padder(self.tokenizer.pad_token_id),
+            "data_collator": Padder.of(self.model, self.tokenizer),
             "compute_metrics": classification_metrics,
             "preprocess_logits_for_metrics": only_logits,
             "optimizer_cls_and_kwargs": optimizer,

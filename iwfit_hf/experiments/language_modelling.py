@@ -94,7 +94,8 @@ def train_language_model(
     recurrent = isinstance(model, AWDLSTMForCausalLM)
     if getattr(model.config, "direction", None) == "backward":
         train, held_out = train[::-1], held_out[::-1]
-    args._n_gpu = min(args.n_gpu, 1)  # DataParallel's replicas would share one carried state
+    # DataParallel's replicas would share one carried state, and Trainer has no public switch for it.
+    args._n_gpu = min(args.n_gpu, 1)  # noqa: SLF001
     args.per_device_eval_batch_size = min(
         args.per_device_train_batch_size, max(len(held_out) // (WINDOW * args.world_size), 1)
     )

@@ -7,7 +7,7 @@ from accelerate.utils import broadcast_object_list
 from huggingface_hub import whoami
 from transformers import TrainingArguments
 
-from ..weighting.storage import PRIVATE_FOLDER
+from ..history.storage import PRIVATE_FOLDER
 from . import results
 
 _MODEL_FILES = (

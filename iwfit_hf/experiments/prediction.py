@@ -27,7 +27,7 @@ SORTED_TOGETHER = 10_000
 @torch.inference_mode()
 def _logits(model: Any, tokenizer: Any, columns: list[pa.ChunkedArray], batch_size: int) -> torch.Tensor:
     """Rows of like length share a batch, and come back in their own order."""
-    logits, pad = torch.empty(len(columns[0]), model.config.num_labels), Padder(tokenizer.pad_token_id)
+    logits, pad = torch.empty(len(columns[0]), model.config.num_labels), Padder.of(model, tokenizer)
     with tqdm(total=len(logits), unit="row") as progress:
         for start in range(0, len(logits), SORTED_TOGETHER):
             rows = token_rows(

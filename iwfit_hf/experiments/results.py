@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from transformers import Trainer
 
-from ..messages import say
-from ..weighting.history import LossHistory
+from ..history.history import LossHistory
+from ..messages import refuse_newer_format, say
 
 FORMAT_VERSION = 1
 FILE_NAME = "all_results.json"
@@ -22,15 +22,15 @@ def write_results(folder: Path, results: dict[str, Any]) -> None:
 
 def read_results(folder: Path) -> dict[str, Any]:
     results = json.loads((folder / FILE_NAME).read_text())
-    results.pop("format_version", None)
+    refuse_newer_format(folder / FILE_NAME, results.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
     return results
 
 
 def suspect_share(history: LossHistory, classes: int) -> float:
     """The share of rows whose label was, early on, less likely than a blind guess. Under three visits show little."""
-    own = history._arrays
-    suspect = (own["early_loss"] > np.log(classes)) & (own["visits"] >= 3)
-    return float(suspect.sum() / max(np.count_nonzero(own["visits"]), 1))
+    visits = history.table.column("visits")
+    suspect = (history.table.column("early_loss") > np.log(classes)) & (visits >= 3)
+    return float(suspect.sum() / max(np.count_nonzero(visits), 1))
 
 
 def final_results(trainer: Trainer, scored: dict[str, Any], accuracy_before: float) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ..data.names import plain_name
 from ..data.repeats import column_values
 from ..data.splits import complete_splits, sample, split_by_date
 from ..messages import listing, say, suggestion
-from ..weighting.columns import read_ids
+from ..rows.columns import read_ids
 from .flags import read_options
 
 

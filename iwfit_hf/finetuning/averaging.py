@@ -10,9 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..messages import refuse_newer_format, warn
+from .groups import named_parameters
+from .technique import Technique
 
 FORMAT_VERSION = 1
 FILE_NAME = "parameter_average.safetensors"
@@ -46,7 +48,7 @@ def _read(path: Path, parameters: Mapping[str, Tensor], part: str) -> dict[str, 
     return found
 
 
-class ParameterAverage(TrainerCallback):
+class ParameterAverage(Technique):
     """Does nothing unless `enabled`, except that a resume from an averaged run gets back the live parameters."""
 
     def __init__(self, model: nn.Module, enabled: bool, resume_from: Path | None) -> None:
@@ -57,7 +59,7 @@ class ParameterAverage(TrainerCallback):
 
     @torch.no_grad()
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        parameters: dict[str, Tensor] = dict(self.model.named_parameters())
+        parameters = named_parameters(self.model)
         if self.enabled:
             self.live = {name: part for name, part in parameters.items() if part.requires_grad}
             self.average = {  # in half precision, the small late updates would be rounded away
@@ -65,7 +67,8 @@ class ParameterAverage(TrainerCallback):
                 for name, part in self.live.items()
             }
         if self.resume_from and (path := self.resume_from / FILE_NAME).exists():
-            for part, own in [("live.", parameters), ("average.", self.average)]:
+            owners: dict[str, Mapping[str, Tensor]] = {"live.": parameters, "average.": self.average}
+            for part, own in owners.items():
                 for name, saved in _read(path, parameters, part).items():
                     if name in own:
                         own[name].copy_(saved)
@@ -91,7 +94,7 @@ class ParameterAverage(TrainerCallback):
             self.live[name].copy_(value)
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def for_evaluation(self) -> Iterator[None]:
         """The model holds the average meanwhile, and the live parameters wait on the CPU."""
         if self._applied:
             yield

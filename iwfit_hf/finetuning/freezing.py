@@ -1,15 +1,11 @@
-"""Freezes parts of a model for a run, or thaws them during it."""
+"""Freezes a part of a model for a run."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-
-from ..epochs import steps_per_epoch
-from .groups import LayerGroups
-from .schedules import thawed_groups
+from transformers.trainer_utils import unwrap_peft_model
 
 
 def _part(model: Any, part: str) -> Iterable[nn.Parameter]:
@@ -30,7 +26,7 @@ def frozen(model: nn.Module, part: str | None) -> Iterator[None]:
     """Freeze that part, and afterwards leave every parameter as trainable as it was."""
     before = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
-        for parameter in _part(model, part) if part else ():
+        for parameter in _part(unwrap_peft_model(model), part) if part else ():
             parameter.requires_grad_(False)
         if part and not any(parameter.requires_grad for parameter in before):
             raise ValueError(f'freeze="{part}" leaves nothing to train in {type(model).__name__}. Freeze less.')
@@ -39,20 +35,3 @@ def frozen(model: nn.Module, part: str | None) -> Iterator[None]:
         for parameter, trainable in before.items():
             if parameter.requires_grad != trainable:
                 parameter.requires_grad_(trainable)
-
-
-class GradualUnfreezing(TrainerCallback):
-    """Freezes only once training has begun: a parameter frozen earlier is left out of the optimizer and of DDP."""
-
-    def __init__(self, groups: LayerGroups) -> None:
-        self.groups = groups
-        self.thawed = len(groups)
-
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
-        epoch = steps_per_epoch(args, kw["train_dataloader"])
-        thawed = thawed_groups(state.global_step, len(self.groups), state.max_steps, epoch)
-        if thawed != self.thawed:
-            self.thawed = thawed
-            for depth, parameters in enumerate(reversed(self.groups.parameters)):
-                for parameter in parameters:
-                    parameter.requires_grad_(depth < thawed)

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
+from transformers.trainer_utils import unwrap_peft_model
 
 from ..messages import listing
 
@@ -89,11 +90,21 @@ def _by_choice(chosen: Sequence[str | Sequence[str]], names: list[str]) -> list[
     return [[name for name in names if owner.get(name) == number] for number in range(len(chosen))]
 
 
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """All of them, by the names that they have without a PEFT wrapper. A prompt exists only in the wrapper."""
+    names = {parameter: name for name, parameter in unwrap_peft_model(model).named_parameters()}
+    return {names.get(parameter, name): parameter for name, parameter in model.named_parameters()}
+
+
 def find_layer_groups(model: nn.Module, chosen: Sequence[str | Sequence[str]] | None = None) -> LayerGroups:
     """Frozen parameters are left out, and so is a group that has no others."""
-    named = dict(model.named_parameters())
-    groups = _by_layout(model, list(named)) if chosen is None else _by_choice(chosen, list(named))
+    named, bare = named_parameters(model), unwrap_peft_model(model)
+    inner = dict(bare.named_parameters())
+    groups = _by_layout(bare, list(inner)) if chosen is None else _by_choice(chosen, list(named))
     placed = {name for group in groups for name in group}
+    prompt = [name for name in named if name not in inner and name not in placed]
+    groups[0] += prompt  # it stands in for embeddings
+    placed.update(prompt)
     if missed := [name for name, parameter in named.items() if parameter.requires_grad and name not in placed]:
         raise ValueError(
             f"layer_groups leaves out {listing(missed, most=8)}. Every trainable parameter needs a group."

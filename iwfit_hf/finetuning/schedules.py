@@ -1,6 +1,9 @@
 """ULMFiT's learning rates and order of thawing."""
 
+from functools import partial
+
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 from .groups import LayerGroups
 
@@ -15,6 +18,11 @@ def slanted_triangle(step: int, total: int) -> float:
     return (1 + 31 * height) / 32
 
 
+class SlantedTriangle(LambdaLR):
+    def __init__(self, optimizer: Optimizer, total: int) -> None:
+        super().__init__(optimizer, partial(slanted_triangle, total=total))
+
+
 def thawed_groups(step: int, groups: int, total: int, steps_per_epoch: int | None) -> int:
     """How many groups, from the top, learn at a step: one more an epoch, or faster to finish by half of the run."""
     if steps_per_epoch and 2 * (groups - 1) * steps_per_epoch <= total:
@@ -25,8 +33,8 @@ def thawed_groups(step: int, groups: int, total: int, steps_per_epoch: int | Non
 def split_by_layer(optimizer: Optimizer, groups: LayerGroups, decay: float) -> None:
     """Split each of the optimizer's groups, keeping its settings. The top comes first, as Trainer logs that rate."""
     original, optimizer.param_groups = optimizer.param_groups, []
-    for depth, parameters in enumerate(reversed(groups.parameters)):
-        members = set(parameters)
-        for group in original:
-            if own := [parameter for parameter in group["params"] if parameter in members]:
+    depths = {parameter: depth for depth, members in enumerate(reversed(groups.parameters)) for parameter in members}
+    for depth in range(len(groups)):
+        for group in original:  # what the optimizer trains outside the model learns with the top
+            if own := [one for one in group["params"] if depths.get(one, 0 if one.requires_grad else None) == depth]:
                 optimizer.add_param_group({**group, "params": own, "lr": group["lr"] * decay**depth, "depth": depth})

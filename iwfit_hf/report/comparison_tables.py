@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..weighting.rules import HISTORY_RULES
+from ..weighting.rules import RULES
 
 EPOCHS = {"best": "best epoch", "last": "last epoch"}
 _HOW_TO_READ = (
@@ -99,7 +99,7 @@ def _cautions(cells: list[dict[str, Any]]) -> Iterator[str]:
         _code(method)
         for cell in cells
         for method, one in cell["methods"].items()
-        if method.partition("+")[0] in HISTORY_RULES and one["best"]["epoch"] <= 2
+        if (rule := RULES.get(method.partition("+")[0])) and rule.needs_history and one["best"]["epoch"] <= 2
     ):
         yield (
             f"The best epoch says little about the loss history where it comes by epoch 2, as for {', '.join(early)}: "

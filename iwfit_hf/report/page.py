@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..weighting.history import LossHistory
+from ..history.history import LossHistory
 from .charts import MOST_POINTS, Series, chart
 
 MOST_ROWS, MOST_CLASSES, MATRIX_CLASSES, MOST_CHARACTERS = 1000, 50, 15, 500
@@ -21,7 +21,7 @@ def _logged(log: list[dict], key: str, name: str, colour: str) -> Series:
 
 
 def _charts(train: pd.DataFrame, history: LossHistory) -> list[dict]:
-    log = history._notes.get("log_history", [])
+    log = history.notes.get("log_history", [])
     losses = [
         ("loss", "training, weighted", GREY),
         ("plain_loss", "training, plain", BLUE),
@@ -107,7 +107,7 @@ def render(table: pa.Table, history: LossHistory, title: str, table_name: str, s
     content = {
         "title": title,
         "table_name": table_name,
-        "rule": history._notes.get("rule"),
+        "rule": history.notes.get("rule"),
         "sizes": frame.groupby("split", sort=False).size().to_dict(),
         "charts": _charts(train, history),
         "heaviest": _listed(table, train.last_weight.nlargest(8).index),
@@ -117,7 +117,7 @@ def render(table: pa.Table, history: LossHistory, title: str, table_name: str, s
     if single_label:
         # Scores from the history and from the final model are on different scales, so the splits merge by rank.
         depth = (frame.error_rank - 0.5) / frame.groupby("split").error_rank.transform("max")
-        content |= _classes(frame, train, history._notes.get("labels", []))
+        content |= _classes(frame, train, history.notes.get("labels", []))
         content |= {"suspects": _listed(table, depth.nsmallest(MOST_ROWS).index), "disputed": train.disputed.mean()}
     else:
         content["suspects"] = _listed(table, train.mean_loss.nlargest(MOST_ROWS).index)

@@ -12,17 +12,17 @@ import pyarrow.parquet as pq
 import torch
 
 from ..data.tables import stack
+from ..history.history import LossHistory
+from ..history.storage import PRIVATE_FOLDER
 from ..messages import refuse_newer_format
-from ..weighting.history import LossHistory
-from ..weighting.losses import rivalry
-from ..weighting.storage import PRIVATE_FOLDER
+from ..tasks.base import Rivalry
 
 FORMAT_VERSION = 1
 PREFIX = "iwfit:"  # marks our columns among the user's
 
 
 def _stamp(history: LossHistory) -> str:
-    return str(zlib.crc32(history._arrays["mean_loss"][: len(history)].tobytes()))
+    return str(zlib.crc32(history.table.column("mean_loss").tobytes()))
 
 
 def predict_in_order(trainer: Any, dataset: Any, prefix: str = "test") -> Any:
@@ -38,16 +38,16 @@ def predict_in_order(trainer: Any, dataset: Any, prefix: str = "test") -> Any:
 
 def standing(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     """The final model's loss, and the history's columns as if that were a row's only visit."""
-    found = {name: values.numpy() for name, values in rivalry(torch.tensor(logits), torch.tensor(labels)).items()}
+    found = Rivalry.of(torch.tensor(logits), torch.tensor(labels))
     loss = torch.nn.functional.cross_entropy(
         torch.tensor(logits).float(), torch.tensor(labels).long(), reduction="none"
     )
     return {
         "mean_loss": loss.numpy(),
         "final_loss": loss.numpy(),
-        "mean_margin": found["margin"],
-        "mean_prob": found["label_prob"],
-        "rival_label": found["rival"],
+        "mean_margin": found.margins.numpy(),
+        "mean_prob": found.label_probs.numpy(),
+        "rival_label": found.rivals.numpy(),
     }
 
 

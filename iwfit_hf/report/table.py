@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ..data.names import unique_name
 from ..data.tables import stack
-from ..weighting.history import LossHistory
+from ..history.history import LossHistory
 from .rows import PREFIX
 
 _MEASURES = [

@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset
 
 from ..data.tables import stack
 from ..data.writing import write_table
-from ..weighting.history import LossHistory
-from ..weighting.storage import PRIVATE_FOLDER
+from ..history.history import LossHistory
+from ..history.storage import PRIVATE_FOLDER
 from .page import render
 from .rows import PREFIX, load_rows, predict_in_order, standing
 from .table import ranked, with_history
@@ -83,9 +83,9 @@ def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, 
     folder = Path(trainer_or_folder if trainer is None else trainer.args.output_dir)
     folder = folder.parent if folder.name == PRIVATE_FOLDER else folder
     history = LossHistory.load(folder) if trainer is None else trainer.loss_history
-    if not history._arrays["visits"].any():
+    if not history.table.column("visits").any():
         raise ValueError("The loss history is empty. Call train() first; on a stream, with an id_column.")
-    single_label = bool((history._arrays["label"] >= 0).any())
+    single_label = bool((history.table.column("label") >= 0).any())
     saved = load_rows(folder, history)
     if trainer is not None and saved is None:
         rows = _trainers_rows(trainer, texts, single_label)
@@ -93,7 +93,7 @@ def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, 
         rows = with_history(saved, history, texts)
     page = folder / PRIVATE_FOLDER / "report.html"
     if trainer is None or trainer.args.should_save:
-        table, name = ranked(rows, history._notes.get("labels", [])), f"report.{table_format}"
+        table, name = ranked(rows, history.notes.get("labels", [])), f"report.{table_format}"
         page.parent.mkdir(parents=True, exist_ok=True)
         write_table(table, page.with_name(name))
         page.write_text(render(table, history, folder.resolve().name, name, single_label), encoding="utf-8")

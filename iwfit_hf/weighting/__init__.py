@@ -1,1 +1,1 @@
-"""What weight a row gets."""
+"""How much each row counts."""

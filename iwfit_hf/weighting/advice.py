@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from .config import WeightingConfig
-from .rules import HISTORY_RULES, burn_in
+from .rules import burn_in, spec_of
 
 
 def refuse_on_streams(config: WeightingConfig, known_length: bool) -> None:
-    if config.rule in HISTORY_RULES and config.id_column is None:
+    if spec_of(config.rule).needs_history and config.id_column is None:
         raise ValueError(
             f'The rule "{config.rule}" needs each row\'s history, and a stream has no row positions. Pass '
             'weighting=WeightingConfig(id_column=...), or use the rule "loss".'
@@ -20,6 +20,18 @@ def refuse_on_streams(config: WeightingConfig, known_length: bool) -> None:
         raise ValueError(
             "burn_in_epochs cannot be counted on a stream of unknown length. Leave it out, and the burn-in is a fifth "
             "of the steps."
+        )
+
+
+def refuse_without_classes(config: WeightingConfig) -> None:
+    needing = {
+        f"The rule {config.rule}": spec_of(config.rule).needs_classes,
+        "class_weights": config.class_weights is not None,
+        "prediction_pull": config.prediction_pull,
+    }
+    for setting in filter(needing.get, needing):
+        raise ValueError(
+            f"{setting} needs one class a row, which this task does not have. Use another rule or a weight_column."
         )
 
 
@@ -39,7 +51,7 @@ def surprises(config: WeightingConfig, epochs: int | None, rows_per_step: int, h
         if epochs == 1:
             yield 'A single pass has no history, so "noise_robust" will be uniform.'
     elif epochs is None:
-        if rule in HISTORY_RULES:
+        if spec_of(rule).needs_history:
             yield f'"{rule}" needs two earlier visits to a row. Unless the stream repeats, the weights end up equal.'
     elif rule == "variance":
         span = "the whole run" if epochs <= 2 else f"the first 2 of {epochs} epochs"

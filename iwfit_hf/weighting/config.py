@@ -86,17 +86,6 @@ class WeightingConfig:
     def rule_name(self) -> str:
         return self.rule if isinstance(self.rule, str) else getattr(self.rule, "__name__", type(self.rule).__name__)
 
-    def _needing_classes(self) -> str | None:
-        """The setting, if any, that has a meaning on single-label tasks only."""
-        if self.rule in ("focal", "noise_robust"):
-            return f"The rule {self.rule}"
-        if self.class_weights is not None:
-            return "class_weights"
-        return "prediction_pull" if self.prediction_pull else None
-
     def metric(self, rows: rules.RuleInputs) -> Tensor:
-        if self.rule == "hard_mixing":
-            return rules.hard_mixing(rows, self.burn_in_epochs)
-        if self.rule == "focal":
-            return rules.focal(rows, self.focal_gamma)
-        return (rules.RULES[self.rule] if isinstance(self.rule, str) else self.rule)(rows)
+        spec = rules.spec_of(self.rule)
+        return spec.metric(rows, *(getattr(self, name) for name in spec.settings))

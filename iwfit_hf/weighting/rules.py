@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass
 class RuleInputs:
-    """What a rule sees of one micro-batch. The tensors are detached, on the CPU, and have one entry a row."""
+    """What a rule sees of some rows. The tensors have one entry a row, and a custom rule's are on the CPU."""
 
     losses: Tensor  # in this forward pass
     labels: Tensor
@@ -70,6 +70,29 @@ def burn_in(chosen: int | None, num_epochs: int) -> int:
     return max(2, num_epochs // 5) if chosen is None else chosen
 
 
-PAPER_RULES: dict[str, Rule] = {rule.__name__: rule for rule in (uniform, loss, variance, hard_mixing, soft_mixing)}
-RULES: dict[str, Rule] = {**PAPER_RULES, "focal": focal, "noise_robust": noise_robust}
-HISTORY_RULES = ("variance", "hard_mixing", "soft_mixing", "noise_robust")
+@dataclass(frozen=True)
+class RuleSpec:
+    """A rule, and what it needs. A new one is a function that reads no value to the host, and a line in `RULES`."""
+
+    metric: Callable[..., Tensor]
+    settings: tuple[str, ...] = ()  # the fields of `WeightingConfig` that `metric` takes after the rows
+    needs_history: bool = False
+    needs_classes: bool = False
+    needs_cpu: bool = False  # users' rules were promised CPU tensors
+    moving_epsilon: bool = False  # whether ε is by default the moving average of the metric, as in the paper, or 0
+    balanced: bool = False  # whether each class keeps its share of the weight
+
+
+RULES = {
+    "uniform": RuleSpec(uniform, moving_epsilon=True),
+    "loss": RuleSpec(loss, moving_epsilon=True),
+    "variance": RuleSpec(variance, needs_history=True, moving_epsilon=True),
+    "hard_mixing": RuleSpec(hard_mixing, ("burn_in_epochs",), needs_history=True, moving_epsilon=True),
+    "soft_mixing": RuleSpec(soft_mixing, needs_history=True, moving_epsilon=True),
+    "focal": RuleSpec(focal, ("focal_gamma",), needs_classes=True),
+    "noise_robust": RuleSpec(noise_robust, needs_history=True, needs_classes=True, balanced=True),
+}
+
+
+def spec_of(rule: str | Rule) -> RuleSpec:
+    return RULES[rule] if isinstance(rule, str) else RuleSpec(rule, needs_cpu=True)

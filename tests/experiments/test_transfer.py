@@ -47,7 +47,7 @@ def test_pipeline_gives_the_reported_accuracy_of_the_best_epoch(model, capsys):
         "--source_epochs 1 --max_seq_length 9 --learning_rate 0.005"
     )
     assert served_accuracy() == pytest.approx(results["test_accuracy"])
-    log = LossHistory.load("out")._notes["log_history"]
+    log = LossHistory.load("out").notes["log_history"]
     best = max(entry["eval_accuracy"] for entry in log if "eval_accuracy" in entry)
     assert served_accuracy(file="target/validation.csv") == pytest.approx(best) == results["eval_accuracy"]
     assert served_accuracy("out/_stages/source") == pytest.approx(results["test_accuracy_before"])

@@ -40,8 +40,8 @@ def assert_holds(model, expected, tolerance=1e-5):
 
 @pytest.mark.parametrize("steps", [1, 12, 78])
 def test_training_ends_with_the_average_of_an_unchanged_run(steps, tmp_path):
-    plain = fit(tmp_path, max_steps=steps, callbacks=[recorder := Recorder()])
-    averaged = fit(tmp_path, max_steps=steps, finetuning=AVERAGED)
+    plain = fit(tmp_path, max_steps=steps, weighting="loss", callbacks=[recorder := Recorder()])
+    averaged = fit(tmp_path, max_steps=steps, weighting="loss", finetuning=AVERAGED)
     assert_holds(averaged.model, recorder.average(steps))
     assert (
         averaged.loss_history.to_dataset().to_dict()["mean_loss"][0] == plain.loss_history.to_dataset()[0]["mean_loss"]

@@ -105,7 +105,8 @@ def test_all_three_techniques_equal_a_plain_loop(rule, tmp_path):
             group["lr"] = RATE * (1 + 31 * height) / 32 / 2.6**depth * (step >= 3 * depth)
 
     config = FineTuningConfig(1 / 2.6, slanted_triangular=True, gradual_unfreezing=True)
-    trainer = fit(tmp_path, weighting=rule, finetuning=config, lr_scheduler_type="linear", batch=4, accumulate=2)
+    options = {"lr_scheduler_type": "linear", "batch": 4, "accumulate": 2, "warns": rule == "variance" and "uniform"}
+    trainer = fit(tmp_path, weighting=rule, finetuning=config, **options)
     assert_same_parameters(trainer, reference(bert(), rows(), rule, groups=groups, before_step=set_rates)[0])
     assert all(parameter.requires_grad for parameter in trainer.model.parameters())
 
@@ -127,7 +128,7 @@ def test_freezing_a_part(kind, part, prefix, tmp_path):
     config = getattr(iw, f"{kind}Config")(vocab_size=30, embedding_size=4, hidden_size=4, num_labels=3)
     model = tf.AutoModelForSequenceClassification.from_config(config)
     before = {name: value.clone() for name, value in model.named_parameters()}
-    fit(tmp_path, model, finetuning=FineTuningConfig(freeze=part), epochs=1, optim="adamw_torch", weight_decay=0.1)
+    fit(tmp_path, model, finetuning=FineTuningConfig(freeze=part), epochs=3, optim="adamw_torch", weight_decay=0.1)
     for name, value in model.named_parameters():
         assert torch.equal(value, before[name]) == name.startswith(prefix)
         assert value.requires_grad

@@ -28,7 +28,12 @@ from tests.tiny import (
 
 @pytest.mark.parametrize("rule", ["uniform", "loss", "variance", "hard_mixing", "soft_mixing", "focal"])
 def test_each_rule_equals_a_plain_loop(rule, tmp_path):
-    trainer = fit(tmp_path, weighting=rule, callbacks=[LossHistoryCallback(keep_traces=True)])
+    trainer = fit(
+        tmp_path,
+        weighting=rule,
+        callbacks=[LossHistoryCallback(keep_traces=True)],
+        warns=rule == "variance" and "uniform for the first 2",
+    )
     model, losses = reference(bert(), rows(), rule)
     assert_same_parameters(trainer, model)
     for row in trainer.loss_history.to_dataset():
@@ -126,7 +131,7 @@ def test_a_step_of_zero_weights_does_no_harm(accumulate, tmp_path):
 
 def test_a_non_finite_loss_stays_out_of_the_history(tmp_path):
     data = [row | {"labels": math.nan if n == 2 else 1.0} for n, row in enumerate(rows(8))]
-    history = fit(tmp_path, bert(num_labels=1), data, epochs=2).loss_history.to_dataset()
+    history = fit(tmp_path, bert(num_labels=1), data, epochs=2, weighting="loss").loss_history.to_dataset()
     assert list(history["visits"]) == [1, 1, 0, 1, 1, 1, 1, 1]  # the NaN then spreads, as it does in Trainer
     assert np.isfinite(np.delete(history["mean_loss"], 2)).all()
 

@@ -1,25 +1,30 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from iwfit_hf import LossHistory
+from iwfit_hf.history.table import SPARE, Visits
+from iwfit_hf.tasks.base import Rivalry
 
 from tests.tiny import std
 
-visits = st.tuples(st.integers(0, 4), st.floats(0, 50, width=32))
+visits = st.tuples(st.integers(SPARE, 4), st.floats(0, 50, width=32))
 
 
 @given(st.lists(st.lists(visits, min_size=1, max_size=8), max_size=6))
 def test_running_statistics_equal_those_of_the_whole_lists(steps):
     history, expected = LossHistory(5, keep_traces=True), [[] for _ in range(5)]
     for step in steps:  # in which a row may come up more than once
-        slots, losses = map(np.array, zip(*step))
-        history._record(slots, {"loss": losses, "weight": np.ones(len(step))})
+        slots, losses = map(torch.tensor, zip(*step))
+        history.table.record(Visits(slots, losses, torch.ones(len(step))))
         for slot, loss in step:
-            expected[slot].append(loss)
+            if slot != SPARE:
+                expected[slot].append(loss)
     for row, own in zip(history.to_dataset(), expected):
         assert row["losses"] == own
+        assert row["last_loss"] == pytest.approx(own[-1] if own else np.nan, nan_ok=True)
         assert row["loss_std"] == pytest.approx(std(own), abs=1e-9)
         early = np.average(own, weights=0.5 ** np.arange(len(own))) if own else np.nan
         assert row["early_loss"] == pytest.approx(early, abs=1e-4, nan_ok=True)
@@ -30,16 +35,8 @@ def test_running_statistics_equal_those_of_the_whole_lists(steps):
 def test_a_rival_with_most_of_the_probability_is_kept(votes):
     history = LossHistory(1)
     for rival, prob in votes:
-        seen = {
-            "loss": 1.0,
-            "weight": 1.0,
-            "label": 0,
-            "margin": prob,
-            "label_prob": 0.0,
-            "rival": rival,
-            "rival_prob": prob,
-        }
-        history._record(np.array([0]), {name: np.array([value]) for name, value in seen.items()})
+        zero, one, prob = torch.tensor([0]), torch.ones(1), torch.tensor([prob])
+        history.table.record(Visits(zero, one, one, Rivalry(zero, one, prob, torch.tensor([rival]), prob)))
     [row] = history.to_dataset()
     totals = np.bincount(*zip(*votes))
     assert row["rival_label"] == totals.argmax() or totals.max() < 0.501 * totals.sum()

@@ -5,10 +5,13 @@ import warnings
 
 import datasets
 import pytest
+import torch
 
 from iwfit_hf import WeightingConfig
 
-from tests.tiny import make, rows
+from tests.tiny import LENGTH, assert_same_parameters, bert, fit, make, rows
+from tests.weighting.test_rows import SizedStream
+from tests.weighting.test_tasks import TASKS, gpt2, task_rows
 
 
 @pytest.mark.parametrize(
@@ -82,3 +85,34 @@ def test_ordinary_settings_give_no_warning(tmp_path):
     with warnings.catch_warnings(record=True) as caught:
         make(tmp_path, batch=1, accumulate=2, data=rows(4), epochs=3).train()
     assert [str(one.message) for one in caught if "iwfit_hf" in one.filename] == []
+
+
+@pytest.mark.parametrize("wrap", [list, datasets.Dataset.from_list, SizedStream])
+def test_a_weight_column_of_lists_is_named_as_one(wrap, tmp_path):
+    data = wrap([row | {"w": [0.2, 1.0]} for row in rows()])
+    with pytest.raises(ValueError, match="weight_column holds lists.*one number a row"):
+        fit(tmp_path, data=data, weighting=WeightingConfig("loss", weight_column="w"))
+
+
+@pytest.mark.parametrize("task", ["regression", "multi_label"])
+def test_smoothing_is_refused_where_it_has_no_meaning(task, tmp_path):
+    trainer = make(tmp_path, TASKS[task][0](), task_rows(task), label_smoothing_factor=0.2)
+    with pytest.raises(ValueError, match=f"label_smoothing_factor=0.2 has no meaning on the task {task}"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("count", [8, 200])
+def test_a_run_without_targets_is_pointed_out(count, tmp_path):
+    data = [row | {"labels": [-100] * LENGTH} for row in rows(count)]
+    trainer = fit(tmp_path, gpt2(), data, weighting="loss", epochs=1, warns="labels are not all -100")
+    assert_same_parameters(trainer, gpt2(), 0)
+
+
+def test_a_weight_that_turns_negative_late_stops_the_run_before_it_saves(tmp_path):
+    data = [row | {"labels": [0.0, 1.0, 0.0] if n < 19 else [50.0, 50.0, 50.0]} for n, row in enumerate(rows())]
+    model = bert()
+    torch.nn.init.constant_(model.classifier.bias, 3)
+    with pytest.raises(ValueError, match='The rule "loss" gave a row the weight -'):
+        fit(tmp_path, model, data, weighting="loss", learning_rate=1e-4, save_strategy="epoch")
+    assert not list(tmp_path.glob("checkpoint-*"))

@@ -1,12 +1,16 @@
 import shutil
 
+import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
-from transformers import Trainer, TrainerCallback
+from torch.utils.data import SubsetRandomSampler
+from transformers import Trainer, TrainerCallback, default_data_collator
 
-from iwfit_hf import FineTuningConfig, LossHistory, WeightingConfig
+from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, LossHistory, WeightingConfig
 
 from tests.tiny import assert_same_history, assert_same_run, bert, fit, make, rows
+from tests.weighting.test_rows import Stream
 
 HISTORY = "_iwfit/loss_history.safetensors"
 SAVING = {"save_strategy": "steps", "save_steps": 1}
@@ -50,7 +54,7 @@ def test_a_sigterm_checkpoint_holds_only_what_was_stepped(event, tmp_path):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    fit(tmp_path, data=rows(extra=True), weighting=WeightingConfig(id_column="key"), epochs=1, **SAVING)
+    fit(tmp_path, data=rows(extra=True), weighting=WeightingConfig("loss", id_column="key"), epochs=1, **SAVING)
     return tmp_path / "checkpoint-3"
 
 
@@ -82,18 +86,17 @@ def test_the_history_of_other_data_is_refused(data, column, message, checkpoint,
 
 def test_histories_follow_their_ids_into_another_order(checkpoint, tmp_path):
     data = rows(extra=True)
-    trainer = make(tmp_path, data=data[7:] + data[:7], weighting=WeightingConfig(id_column="key"), epochs=1)
+    trainer = make(tmp_path, data=data[7:] + data[:7], weighting=WeightingConfig("loss", id_column="key"), epochs=1)
     with pytest.warns(UserWarning, match="another order"):
         trainer.train(str(checkpoint))
     saved = LossHistory.load(checkpoint).to_dataset().to_list()
     assert trainer.loss_history.to_dataset().to_list() == saved[7:] + saved[:7]
 
 
-@pytest.mark.parametrize(("wrap", "message"), [(list, "rows differ"), (tuple, "another label")])
-def test_a_reordering_without_ids_is_pointed_out(wrap, message, tmp_path):
-    fit(tmp_path, data=wrap(rows()), epochs=1, **SAVING)
-    with pytest.warns(UserWarning, match=message):
-        make(tmp_path, data=wrap(rows()[::-1])).train(True)
+@pytest.mark.parametrize(("wrap", "messages"), [(list, ["rows differ", "another label"]), (tuple, "another label")])
+def test_a_reordering_without_ids_is_pointed_out(wrap, messages, tmp_path):
+    fit(tmp_path, data=wrap(rows()), weighting="loss", epochs=1, **SAVING)
+    fit(tmp_path, data=wrap(rows()[::-1]), resume=True, warns=messages)
 
 
 def test_a_stock_checkpoint_resumes_with_a_warning(tmp_path):
@@ -105,5 +108,44 @@ def test_a_stock_checkpoint_resumes_with_a_warning(tmp_path):
 
 
 def test_save_only_model_keeps_the_history(tmp_path):
-    trainer = fit(tmp_path, epochs=1, save_only_model=True, **SAVING)
+    trainer = fit(tmp_path, weighting="loss", epochs=1, save_only_model=True, **SAVING)
     assert_same_history(LossHistory.load(tmp_path / "checkpoint-3"), trainer.loss_history)
+
+
+class Drawing(InstanceWeightedTrainer):
+    def _get_train_sampler(self, train_dataset=None):
+        return SubsetRandomSampler(range(20), torch.Generator().manual_seed(0))
+
+
+def noisy(batch):
+    return default_data_collator([row | {"input_ids": np.random.permutation(row["input_ids"])} for row in batch])
+
+
+INEXACT = {
+    "persistent workers": {"dataloader_num_workers": 1, "dataloader_persistent_workers": True},
+    "order of a SubsetRandomSampler": {"cls": Drawing},
+    "order of a RandomSampler": {"accelerator_config": {"use_seedable_sampler": False}},
+    "ignore_data_skip": {"ignore_data_skip": True},
+    "length grouping": {"train_sampling_strategy": "group_by_length"},
+    "draws random numbers": {"data_collator": noisy},
+    "no random state": {"save_only_model": True},
+    "first pass": {"data": Stream(rows()), "weighting": "loss", "max_steps": 9},
+}
+
+
+@pytest.mark.parametrize("cause", INEXACT)
+def test_an_inexact_resume_says_so(cause, tmp_path):
+    def run(**more):
+        options = {"train_sampling_strategy": "random", "save_strategy": "steps", "save_steps": 4} | INEXACT[cause]
+        return fit(tmp_path, bert(dropout=0.2), **options, **more)
+
+    whole = run()
+    resumed = run(resume=str(tmp_path / "checkpoint-4"), warns=f"may not end as the unbroken run would: .*{cause}")
+    assert not torch.equal(resumed.model.classifier.weight, whole.model.classifier.weight)
+
+
+@pytest.mark.parametrize("cause", ["ignore_data_skip", "length grouping", "draws random numbers"])
+def test_at_the_end_of_an_epoch_these_resume_exactly(cause, tmp_path):
+    options = {"save_strategy": "epoch", **INEXACT[cause]}
+    whole = fit(tmp_path, bert(dropout=0.2), **options)
+    assert_same_run(fit(tmp_path, bert(dropout=0.2), resume=str(tmp_path / "checkpoint-6"), **options), whole)

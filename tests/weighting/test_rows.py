@@ -8,7 +8,7 @@ from transformers import Trainer, default_data_collator
 
 from iwfit_hf import InstanceWeightedTrainer, WeightingConfig
 
-from tests.tiny import assert_same_parameters, assert_same_run, bert, fit, make, reference, rows
+from tests.tiny import assert_same_parameters, assert_same_run, bert, fit, make, pad, reference, rows
 
 BY_COLUMNS = WeightingConfig(weight_column="w", id_column="key")
 
@@ -84,7 +84,15 @@ def test_weights_and_ids_survive(form, tmp_path):  # transformers 31570, trl 595
 def test_a_stream_of_unknown_length_follows_the_share_of_steps(tmp_path):
     data = rows(8, extra=True)  # one step a pass, so that steps and epochs coincide
     stream = datasets.Dataset.from_list(data).to_iterable_dataset()
-    streamed = fit(tmp_path, data=stream, weighting=BY_COLUMNS, max_steps=5, batch=4, accumulate=2)
+    streamed = fit(
+        tmp_path,
+        data=stream,
+        weighting=BY_COLUMNS,
+        max_steps=5,
+        batch=4,
+        accumulate=2,
+        warns="Unless the stream repeats",
+    )
     assert_same_run(streamed, fit(tmp_path, data=data, weighting=BY_COLUMNS, epochs=5))
 
 
@@ -103,10 +111,6 @@ def test_rows_are_read_and_told_the_epoch_as_by_stock(tmp_path):
 
 
 def test_length_grouping_gives_stocks_batches_and_the_right_ids(tmp_path):
-    def pad(batch):
-        ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in batch], batch_first=True)
-        return {"input_ids": ids, "attention_mask": ids != 0, "labels": torch.tensor([row["labels"] for row in batch])}
-
     data = [row | {"input_ids": row["input_ids"][: 1 + n % 6]} for n, row in enumerate(rows())]
     shared = {"data": data, "data_collator": pad, "train_sampling_strategy": "group_by_length"}
     ours = fit(tmp_path, weighting="uniform", **shared)
@@ -135,3 +139,18 @@ def test_a_collator_that_drops_or_reorders_rows_is_refused(change, message, tmp_
     with pytest.raises(ValueError, match=message):
         trainer.train()
     assert trainer.state.global_step == 0
+
+
+@pytest.mark.parametrize("stored", ["stars", "labels"])
+def test_balanced_counts_the_labels_that_a_transform_gives(stored, tmp_path):
+    data = [row | {"labels": int(n >= 6)} for n, row in enumerate(rows(8))]
+    raw = datasets.Dataset.from_list([{"raw": row["input_ids"], stored: 1 - row["labels"]} for row in data])
+    raw.set_transform(lambda batch: {"input_ids": batch["raw"], "labels": [1 - label for label in batch[stored]]})
+    config = WeightingConfig("uniform", class_weights="balanced")
+    trainer = fit(tmp_path, bert(num_labels=2), raw, weighting=config, remove_unused_columns=False)
+    assert list(trainer.loss_history.to_dataset()["last_weight"]) == pytest.approx([2 / 3] * 6 + [2] * 2)
+
+
+def test_the_training_loader_gives_tensors_outside_a_run(tmp_path):
+    batch = next(iter(make(tmp_path).get_train_dataloader()))
+    assert all(isinstance(value, torch.Tensor) for value in batch.values())

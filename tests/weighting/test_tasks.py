@@ -6,7 +6,7 @@ import transformers as tf
 from torch.nn import functional as F
 
 from iwfit_hf import InstanceWeightedSeq2SeqTrainer, WeightingConfig
-from iwfit_hf.weighting.losses import autocast_rounding
+from iwfit_hf.step.scoring import autocast_rounding
 
 from tests.tiny import (
     LENGTH,
@@ -28,6 +28,12 @@ def gpt2(cls=tf.GPT2LMHeadModel):
     drops = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
     ids = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
     return cls(tf.GPT2Config(vocab_size=VOCAB, n_embd=8, n_layer=1, n_head=2, initializer_range=0.3, **drops, **ids))
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    return tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=VOCAB, initializer_range=0.3, **sizes))
 
 
 def t5():
@@ -111,11 +117,6 @@ def test_label_smoothing_of_a_language_model_equals_stock(tmp_path):
 
 
 def test_a_collator_that_joins_rows_equals_separate_rows(tmp_path):
-    def llama():
-        torch.manual_seed(0)
-        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-        return tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=VOCAB, initializer_range=0.3, **sizes))
-
     shared = {"data": [row | {"labels": row["input_ids"]} for row in rows()], "learning_rate": 0.05}
     joined = fit(tmp_path, llama(), data_collator=tf.DataCollatorWithFlattening(), **shared)
     assert_same_run(joined, fit(tmp_path, llama(), **shared))
@@ -161,9 +162,8 @@ def test_an_auxiliary_loss_is_added_unweighted(tmp_path):
 
 
 def test_with_accumulation_it_warns_and_uniform_stays_exact(tmp_path):
-    trainer = make(tmp_path, bert(Penalised), weighting="uniform", batch=3, accumulate=3)
-    with pytest.warns(UserWarning, match="previous step's mean weight"):
-        trainer.train()
+    expected = ["added unweighted", "previous step's mean weight"]
+    trainer = fit(tmp_path, bert(Penalised), weighting="uniform", batch=3, accumulate=3, warns=expected)
     assert_same_parameters(trainer, reference(bert(), rows(), "uniform", batch=9, penalty=penalty)[0])
 
 
@@ -176,7 +176,7 @@ def test_a_gpus_rounding_is_told_from_a_different_loss(precision, half, extra, t
             return F.nll_loss(logits.log_softmax(1).to(half).float(), labels) + extra, logits  # as CUDA's autocast
 
     rounding = autocast_rounding(torch.device("cuda"), precision)
-    monkeypatch.setattr("iwfit_hf.trainer.autocast_rounding", lambda *_: rounding)
+    monkeypatch.setattr("iwfit_hf.step.scoring.autocast_rounding", lambda *_: rounding)
     trainer = make(tmp_path, bert(Rounded), batch=1, accumulate=8)
     if extra:
         with pytest.warns(match="auxiliary loss") if extra > 0 else pytest.raises(ValueError, match="of its own"):

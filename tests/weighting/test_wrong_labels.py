@@ -68,13 +68,18 @@ def test_a_resume_is_exact(stream, tmp_path):
 
 @given(st.integers(0, 2**32 - 1), st.floats(1e-9, 1))
 def test_a_rare_class_keeps_its_share_however_badly_it_fits(seed, fit_of_the_rare):
-    rng, balance, sums, counts = np.random.default_rng(seed), ClassBalance({}, 2), np.zeros(2), np.zeros(2)
+    rng, balance, sums, counts = (
+        np.random.default_rng(seed),
+        ClassBalance(torch.zeros(2, 2).double()),
+        *np.zeros((2, 2)),
+    )
     for _ in range(150):
         labels = (rng.random(32) < 0.03).astype(int)
         trust = rng.uniform(0.05, 1, 32) * np.where(labels, fit_of_the_rare, 1)
-        sums += np.bincount(labels, balance.balanced(trust, labels), 2)
+        pair = torch.from_numpy(trust), torch.from_numpy(labels)
+        sums += np.bincount(labels, balance.balanced(*pair), 2)
         counts += np.bincount(labels, minlength=2)
-        balance.add_step(trust, labels)
+        balance.add_step(*pair, torch.ones(32, dtype=torch.bool))
     assert sums / counts == pytest.approx([1, 1], abs=0.1)
 
 

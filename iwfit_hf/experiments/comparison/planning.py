@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...compatibility import check_schedule
 from ...data.synthetic import write_sample
 from ...messages import listing, say
+from ...step.refusals import check_schedule
 from .. import flags as flag_groups
-from ..command_line import parse, training_arguments
+from ..command_line import training_arguments
 from . import flags as compare_flags
 from . import identity, presets, storage
 from .presets import Cell, Table
@@ -36,7 +36,7 @@ class Run:
 
 
 def _parse(argv: Sequence[str]) -> Namespace:
-    flags = parse(ComparedJob._parser(), argv, ComparedJob._defaults)
+    flags = ComparedJob.read_flags(argv)
     if flags.preset and flags.model_name_or_path == "cnn":
         flags.pooling = None  # it is meant for the study's LSTM
     return flags
@@ -65,7 +65,7 @@ class Plan:
         self.flags = flags = _parse(self.argv)
         self.folder = Path(flags.output_dir or "outputs/compare").expanduser()
         self.work = self.folder / "_work"
-        self._defaults = vars(parse(ComparedJob._parser(), [], lambda _: {}))
+        self._defaults = vars(ComparedJob.read_flags([], model_defaults=False))
         self._digests: dict[Path, str] = {}
         self._check_folder()
         self.baseline = flags.baseline or "uniform"

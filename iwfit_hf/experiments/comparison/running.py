@@ -3,6 +3,7 @@
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ...data.flipping import flip_labels
 from ...messages import say
 from ...trainer import InstanceWeightedTrainer
 from ...weighting.rules import RULES
-from ..command_line import training_arguments
+from ..command_line import parse, training_arguments
 from ..encoding import encode
 from ..transfer import TransferJob
 from . import flags as compare_flags
@@ -44,6 +45,10 @@ class ComparedJob(TransferJob):
         compare_flags.add_study_flags(parser)
         compare_flags.add_run_flags(parser)
         super()._add_flags(parser)
+
+    @classmethod
+    def read_flags(cls, argv: Sequence[str], model_defaults: bool = True) -> Namespace:
+        return parse(cls._parser(), argv, cls._defaults if model_defaults else lambda _: {})
 
     def measure(self) -> dict[str, float]:
         """The rows that there are, and the seconds that one takes to train on and to score."""

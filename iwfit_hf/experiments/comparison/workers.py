@@ -106,7 +106,8 @@ class Workers:
 
     def __exit__(self, kind: Any, *_: Any) -> None:
         if self.pool:
-            for process in list(self.pool._processes.values()) if kind else ():
+            # The pool has no public way to stop running work before Python 3.14.
+            for process in list(self.pool._processes.values()) if kind else ():  # noqa: SLF001
                 process.terminate()
             self.pool.shutdown(cancel_futures=True)
 

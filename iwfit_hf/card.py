@@ -6,7 +6,7 @@ from typing import Any
 
 from huggingface_hub import ModelCard
 
-from .config import WeightingConfig
+from .weighting.config import WeightingConfig
 
 _PIPELINES = {
     "ForSequenceClassification": "text-classification",

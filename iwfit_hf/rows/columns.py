@@ -9,11 +9,9 @@ from typing import Any
 
 import datasets
 import numpy as np
-from torch.utils.data import IterableDataset
 
 from ..messages import listing, suggestion
-from .config import WeightingConfig
-from .losses import IGNORE
+from ..tasks.base import IGNORE
 
 
 def cell(row: Any, option: str, column: str) -> Any:
@@ -33,12 +31,22 @@ def as_id(value: Any) -> int | str:
     return value
 
 
-def as_weight(value: Any) -> float:
-    """Anything that is no number becomes NaN, which `check_weights` reports with its row."""
+def as_number(value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):
         return math.nan
+
+
+def as_weight(value: Any) -> float:
+    """A single value that is no number becomes NaN, which `check_weights` reports with its row."""
+    weight = as_number(value)
+    if math.isnan(weight) and (isinstance(value, list | tuple | Mapping) or np.ndim(value) > 0):
+        raise ValueError(
+            f"weight_column holds {'mappings' if isinstance(value, Mapping) else 'lists'}, and a row takes one "
+            "weight. Give one number a row. To leave single tokens out, set their labels to -100."
+        )
+    return weight
 
 
 def check_weights(weights: np.ndarray, ids: Any, source: str) -> None:
@@ -56,11 +64,19 @@ def _stored_columns(dataset: Any) -> list[str]:
     return list(dataset[0]) if isinstance(dataset, list) and isinstance(dataset[0], Mapping) else []
 
 
+def _is_transformed(dataset: Any) -> bool:
+    return isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
+
+
+def _sample(dataset: Any) -> list[int]:
+    return np.linspace(0, len(dataset) - 1, 32).astype(int).tolist()
+
+
 def read_column(dataset: Any, option: str, column: str) -> Sequence:
     if isinstance(dataset, datasets.Dataset):
         if column in dataset.column_names:
             return dataset.with_format("arrow", columns=[column])[:][column].to_pylist()
-        if dataset.format["type"] != "custom":  # a transform may yet add it
+        if not _is_transformed(dataset):  # a transform may yet add it
             cell(dict.fromkeys(dataset.column_names), option, column)
     return [cell(dataset[index], option, column) for index in range(len(dataset))]
 
@@ -94,8 +110,7 @@ def check_labels(labels: np.ndarray, num_labels: int, ids: Any) -> None:
 
 def check_stored_labels(dataset: Any, num_labels: int, ids: Any) -> None:
     """Check all the labels, where that costs no pass through the user's own code."""
-    transformed = isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
-    for name in {"label", "labels"}.intersection([] if transformed else _stored_columns(dataset)):
+    for name in {"label", "labels"}.intersection([] if _is_transformed(dataset) else _stored_columns(dataset)):
         if isinstance(dataset, datasets.Dataset):
             labels = dataset.with_format("arrow", columns=[name])[:][name].to_numpy()
         else:
@@ -104,41 +119,20 @@ def check_stored_labels(dataset: Any, num_labels: int, ids: Any) -> None:
             check_labels(labels, num_labels, ids)
 
 
-def class_weights(config: WeightingConfig, dataset: Any, model_config: Any, num_labels: int) -> np.ndarray:
-    given = config.class_weights
-    if given == "balanced":
-        if isinstance(dataset, IterableDataset):
-            raise ValueError('class_weights="balanced" cannot count a stream. Pass the weights themselves.')
-        name = "labels" if "labels" in (_stored_columns(dataset) or dataset[0]) else "label"
-        labels = np.array([as_weight(label) for label in read_column(dataset, "The label column", name)])
-        if np.isnan(labels).any():
-            raise ValueError(f'class_weights="balanced" needs class ids in "{name}". Pass the weights themselves.')
-        check_labels(labels.astype(int), num_labels, range(len(labels)))
-        counts = np.bincount(labels[labels != IGNORE].astype(int), minlength=num_labels)
-        return counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)
-    if isinstance(given, Mapping):
-        names = {name: index for index, name in (getattr(model_config, "id2label", None) or {}).items()}
-        weights = np.ones(num_labels)
-        for label, weight in given.items():
-            index = names.get(label, label)
-            if index not in range(num_labels):
-                raise ValueError(
-                    f"class_weights names the label {label!r}, and the model has {listing(names or range(num_labels))}"
-                    f" (ids 0 to {num_labels - 1}).{suggestion(label, names)}"
-                )
-            weights[index] = weight
-        return weights
-    weights = np.array(given, dtype=float)
-    if len(weights) != num_labels:
-        raise ValueError(f"class_weights has {len(weights)} entries for {num_labels} classes. Give one a class.")
-    return weights
+def read_labels(dataset: Any) -> tuple[str, Sequence]:
+    """The name of the label column, and the labels as the collator gets them."""
+    name = "labels" if isinstance(first := dataset[0], Mapping) and "labels" in first else "label"
+    labels = read_column(dataset, "The label column", name)
+    if _is_transformed(dataset) and any(labels[row] != dataset[row].get(name) for row in _sample(dataset)):
+        labels = [cell(dataset[row], "The label column", name) for row in range(len(dataset))]
+    return name, labels
 
 
 def order_digest(dataset: Any) -> int | None:
     """A checksum of the token ids of a few rows, to notice a reordered data set at a resume."""
     if "input_ids" not in _stored_columns(dataset):
         return None
-    sample = np.linspace(0, len(dataset) - 1, 32).astype(int).tolist()
+    sample = _sample(dataset)
     if isinstance(dataset, datasets.Dataset):
         rows = dataset.with_format("arrow", columns=["input_ids"])[sample]["input_ids"].to_pylist()
     else:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..messages import warn
 from .history import LossHistory
 from .storage import history_path
+from .table import SPARE
 
 
 def _saved_step(checkpoint: Path) -> int | None:
@@ -40,27 +41,29 @@ def resumed_history(checkpoint: str, fresh: LossHistory, stream: bool) -> LossHi
             "the file to go on with an empty history."
         )
 
-    if saved._notes.get("global_step") != _saved_step(Path(checkpoint)):
-        raise refuse(f"is from step {saved._notes.get('global_step')}, which is not this checkpoint's")
-    if (saved._ids is None) != (fresh._ids is None):
-        raise refuse("has no ids, and this run has an id_column" if saved._ids is None else "was kept by an id_column")
+    if saved.notes.get("global_step") != _saved_step(Path(checkpoint)):
+        raise refuse(f"is from step {saved.notes.get('global_step')}, which is not this checkpoint's")
+    if (saved.table.ids is None) != (fresh.table.ids is None):
+        raise refuse(
+            "has no ids, and this run has an id_column" if saved.table.ids is None else "was kept by an id_column"
+        )
     if stream:
-        if saved._ids is None and len(saved):
+        if saved.table.ids is None and len(saved):
             raise refuse("was kept by row position, which a stream does not have")
     elif len(saved) != len(fresh):
         raise refuse(f"has {len(saved):,} rows, and the training set has {len(fresh):,}")
-    elif fresh._ids is not None and saved._ids != fresh._ids:
-        unknown = saved._find(fresh._ids) < 0
+    elif fresh.table.ids is not None and saved.table.ids != fresh.table.ids:
+        unknown = saved.table.find(fresh.table.ids) == SPARE
         if unknown.any():
-            raise refuse(f"has other ids than the training set: it lacks {fresh._ids[unknown.argmax()]!r}")
-        saved._reorder(fresh._ids)
+            raise refuse(f"has other ids than the training set: it lacks {fresh.table.ids[unknown.argmax()]!r}")
+        saved.table.reorder(fresh.table.ids)
         warn("The rows are in another order than at the checkpoint. Their histories follow their ids.")
-    elif fresh._ids is None and saved._notes.get("order_digest") != fresh._notes["order_digest"]:
+    elif fresh.table.ids is None and saved.notes.get("order_digest") != fresh.notes["order_digest"]:
         warn(
             f"The training rows differ from those of {checkpoint}. If the data set was reordered, rows now get other "
             "rows' histories: restore the order, or train with an id_column."
         )
-    if fresh._traces is not None and saved._traces is None:
+    if fresh.table.traces is not None and saved.table.traces is None:
         warn(f"{checkpoint} was saved without keep_traces, so this run keeps none either.")
-    saved._notes |= fresh._notes
+    saved.notes |= fresh.notes
     return saved

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
@@ -14,6 +15,34 @@ from .columns import as_id, as_weight, cell
 
 PREFIX = "_iwfit_"
 MAX_ID_BYTES = 255
+
+
+@dataclass(frozen=True)
+class Tags:
+    """What the collator noted of a batch's rows. It stays on the host."""
+
+    positions: np.ndarray  # in the data set. A filler, which repeats row n only to fill a batch, has ~n.
+    ids: np.ndarray | None = None  # these two are for streams; other data sets' columns are read once, up front
+    weights: np.ndarray | None = None
+    labels: np.ndarray | None = None  # if they are one integer a row
+
+    def decoded_ids(self) -> list:
+        assert self.ids is not None
+        return self.ids.tolist() if self.ids.ndim == 1 else [bytes(row[1:][: row[0]]).decode() for row in self.ids]
+
+
+def take_tags(batch: MutableMapping) -> Tags:
+    found = {key.removeprefix(PREFIX): batch.pop(key) for key in list(batch) if key.startswith(PREFIX)}
+    if not found:
+        raise ValueError(
+            "The training batches do not say which rows they hold, so they cannot be weighted. Build on "
+            "super().get_train_dataloader(), or override _get_train_sampler() to choose the rows."
+        )
+    return Tags(**{name: tag.cpu().numpy() if isinstance(tag, Tensor) else tag for name, tag in found.items()})
+
+
+def without_tags(batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in batch.items() if not name.startswith(PREFIX)}
 
 
 @dataclass
@@ -28,9 +57,11 @@ class _Wrapper:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
-    def set_epoch(self, epoch: int) -> None:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
+    def __getattr__(self, name: str) -> Any:
+        """Accelerate looks for these, and seeds a stream's `generator` only if it has no `set_epoch`."""
+        if name in ("set_epoch", "generator"):
+            return getattr(self.dataset, name)
+        raise AttributeError(name)
 
 
 class _IndexedRows(_Wrapper, Dataset):
@@ -40,11 +71,11 @@ class _IndexedRows(_Wrapper, Dataset):
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> _Numbered:
-        return _Numbered(int(index), self.dataset[index])
+        return _Numbered(int(index), self.dataset[max(index, ~index)])
 
     def __getitems__(self, indices: list[int]) -> list[_Numbered]:
-        fetch = getattr(self.dataset, "__getitems__", None)
-        rows = fetch(indices) if fetch else [self.dataset[index] for index in indices]
+        fetch, wanted = getattr(self.dataset, "__getitems__", None), [max(index, ~index) for index in indices]
+        rows = fetch(wanted) if fetch else [self.dataset[index] for index in wanted]
         return [_Numbered(int(index), row) for index, row in zip(indices, rows, strict=True)]
 
 
@@ -69,21 +100,22 @@ def numbered(dataset: Any, sampler: Any) -> Dataset:
 
 @dataclass
 class TaggingCollator:
-    """Runs the user's collator on the bare rows, and adds tensors that say which rows they were."""
+    """Runs the user's collator on the bare rows, and adds the `Tags` of those rows to the batch."""
 
     collate: Callable[[list], Any]
     hidden_columns: set[str]
-    id_column: str | None = None  # these two are for streams; other data sets' columns are read once, up front
+    as_tensors: bool  # Accelerate leaves arrays on the host, but can only dispatch tensors to other processes
+    id_column: str | None = None
     weight_column: str | None = None
 
     def __call__(self, items: list[_Numbered]) -> Any:
         rows = [item.row for item in items]
-        tags = {"position": torch.tensor([item.position for item in items])}
+        tags = {"positions": np.array([item.position for item in items])}
         if self.id_column:
-            tags["id"] = _encode_ids([as_id(cell(row, "id_column", self.id_column)) for row in rows])
+            tags["ids"] = _encode_ids([as_id(cell(row, "id_column", self.id_column)) for row in rows])
         if self.weight_column:
             weights = [as_weight(cell(row, "weight_column", self.weight_column)) for row in rows]
-            tags["weight"] = torch.tensor(weights, dtype=torch.float32)
+            tags["weights"] = np.array(weights, np.float32)
         if self.hidden_columns:
             rows = [{key: row[key] for key in row if key not in self.hidden_columns} for row in rows]
         before = _traits(rows)
@@ -91,8 +123,11 @@ class TaggingCollator:
         if not isinstance(batch, Mapping):
             raise ValueError(f"The collator returned a {type(batch).__name__}. Trainer needs a mapping of inputs.")
         _refuse_reordering(before, batch)
+        labels = batch.get("labels")
+        if isinstance(labels, Tensor) and labels.shape == (len(rows),) and not labels.is_floating_point():
+            tags["labels"] = labels.cpu().numpy().copy()  # a worker moves the tensor's own memory
         tagged = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)  # a BatchEncoding stays one
-        tagged.update({PREFIX + name: tag for name, tag in tags.items()})
+        tagged.update({PREFIX + name: torch.tensor(tag) if self.as_tensors else tag for name, tag in tags.items()})
         return tagged
 
 
@@ -121,35 +156,14 @@ def _refuse_reordering(before: dict[str, list[int]], batch: Mapping) -> None:
                 )
 
 
-def _encode_ids(ids: list[int | str]) -> Tensor:
+def _encode_ids(ids: list[int | str]) -> np.ndarray:
     """Only tensors of one width survive Accelerate's dispatching of a stream."""
     if all(isinstance(one, int) for one in ids):
-        return torch.tensor(ids)
+        return np.array(ids)
     packed = bytearray()
     for one in ids:
         text = str(one).encode()
         if len(text) > MAX_ID_BYTES:
             raise ValueError(f"The id {str(one)[:40]!r}... is over {MAX_ID_BYTES} bytes long. Use a hash of it.")
         packed += bytes([len(text)]) + text.ljust(MAX_ID_BYTES)
-    return torch.frombuffer(packed, dtype=torch.uint8).view(len(ids), -1)
-
-
-def decode_ids(ids: Tensor) -> list:
-    return ids.tolist() if ids.ndim == 1 else [bytes(row[1 : 1 + row[0]]).decode() for row in ids.tolist()]
-
-
-def take_tags(batch: MutableMapping) -> dict[str, Tensor]:
-    return {key.removeprefix(PREFIX): batch.pop(key).cpu() for key in list(batch) if key.startswith(PREFIX)}
-
-
-def real_rows(positions: Tensor, accelerator: Any, sharded_stream: bool) -> Tensor:
-    """Tell the batch just fetched from the repeats that Accelerate adds to give every process as many rows."""
-    count = len(positions)
-    places = torch.arange(count) + accelerator.process_index * count
-    loader = accelerator.gradient_state
-    if sharded_stream:
-        return positions % (count * accelerator.num_processes) == places
-    filled = accelerator.even_batches or hasattr(loader.active_dataloader, "slice_fn")  # a dispatcher always fills
-    if accelerator.num_processes > 1 and filled and loader.end_of_dataloader and loader.remainder > 0:
-        return places < loader.remainder
-    return torch.ones(count, dtype=torch.bool)
+    return np.frombuffer(packed, np.uint8).reshape(len(ids), -1)

@@ -1,9 +1,11 @@
-"""Which of Trainer's set-ups must be refused, which are inexact, and which deserve a word."""
+"""Which of Trainer's set-ups must be refused, and which are inexact."""
+
+from typing import Any
 
 from transformers import Trainer, TrainingArguments
 
-from .finetuning.config import FineTuningConfig
-from .messages import warn
+from ..finetuning.config import FineTuningConfig
+from ..finetuning.schedules import SlantedTriangle
 
 
 def check_schedule(args: TrainingArguments, finetuning: FineTuningConfig) -> None:
@@ -46,17 +48,12 @@ def refuse_unsupported(trainer: Trainer, finetuning: FineTuningConfig) -> None:
         )
 
 
-def warn_of_side_effects(trainer: Trainer, resuming: bool) -> None:
-    args = trainer.args
-    if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
-        warn(
-            "This hub_strategy uploads whole checkpoints, with each row's id, label and losses, so that they can be "
-            'resumed. hub_strategy="every_save" keeps those on this machine.'
-        )
-    if resuming and args.train_sampling_strategy == "group_by_length":
-        warn(
-            "Trainer draws a new length grouping when it resumes within an epoch, so that epoch repeats some rows and "
-            "skips others. The history counts the visits that really happen. Epoch checkpoints resume exactly."
+def require_rates_applied(optimizer: Any, scheduler: Any, finetuning: FineTuningConfig) -> None:
+    unsplit = finetuning.layerwise_lr_decay and "depth" not in optimizer.param_groups[0]
+    if unsplit or (finetuning.slanted_triangular and not isinstance(scheduler, SlantedTriangle)):
+        raise ValueError(
+            "The optimizer or the scheduler was built elsewhere, so FineTuningConfig's rates would be ignored. "
+            "Call super().create_optimizer() and super().create_scheduler(), or turn those settings off."
         )
 
 

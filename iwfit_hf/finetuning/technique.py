@@ -1,0 +1,25 @@
+"""What a technique can do to a run. A new one is a file beside this, and a line in `step/run.py`."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from torch import Tensor
+from transformers import TrainerCallback
+
+from ..history.table import Past
+from ..tasks.base import Answers
+
+
+class Technique(TrainerCallback):
+    """Every hook is optional. As a callback, it hears of each event before users' callbacks do."""
+
+    def row_term(self, answers: Answers, past: Past) -> Tensor | None:
+        """An addition to each row's loss. It is weighted with its row, and so is exact however a step is cut up."""
+        return None
+
+    def for_evaluation(self) -> AbstractContextManager:
+        """Surrounds every evaluation, prediction and saving of the model during the run."""
+        return nullcontext()
+
+    def save(self, folder: Path, resumable: bool) -> None:
+        """Write any state into a checkpoint's private folder."""

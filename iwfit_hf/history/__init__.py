@@ -1,0 +1,1 @@
+"""What training has seen of each row."""

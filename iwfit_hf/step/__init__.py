@@ -1,0 +1,1 @@
+"""One optimizer step. `docs/layout.md` follows a row through it."""

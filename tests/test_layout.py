@@ -1,0 +1,59 @@
+"""The package's layers, as docs/layout.md draws them, and its declared dependencies."""
+
+import ast
+import configparser
+import graphlib
+import re
+import sys
+from collections import defaultdict
+from importlib.metadata import packages_distributions
+from importlib.util import resolve_name
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    {"messages", "tensors", "epochs"},
+    {"history", "tasks", "rows", "data", "models"},
+    {"finetuning", "weighting"},
+    {"step", "card"},
+    {"report", "trainer"},
+    {"experiments"},
+    {"comparison"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+
+
+def part(module):
+    return "comparison" if module.startswith("iwfit_hf.experiments.comparison") else module.split(".")[1]
+
+
+def imports():
+    for path in (ROOT / "iwfit_hf").rglob("*.py"):
+        *package, name = path.relative_to(ROOT).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                relative = "." * node.level + (node.module or "") if isinstance(node, ast.ImportFrom) else None
+                base = f"{resolve_name(relative, '.'.join(package))}." if relative else ""
+                yield from ((".".join([*package, name]), base + one.name) for one in node.names)
+
+
+def test_imports_run_one_way():
+    level, needs = {name: number for number, names in enumerate(LAYERS) for name in names}, defaultdict(set)
+    for module, imported in imports():
+        if imported.startswith("iwfit_hf.") and part(imported) != part(module):
+            assert level[part(imported)] <= level[part(module)], f"{module} imports {imported}"
+            needs[part(module)].add(part(imported))
+    assert {"step", "history"} <= needs["trainer"]
+    graphlib.TopologicalSorter(needs).prepare()  # which raises on a cycle within a layer
+
+
+def test_every_imported_package_is_declared():
+    def normal(name):
+        return re.match(r"[\w-]+", name)[0].lower().replace("_", "-")
+
+    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    declared, providers = set(map(normal, setup["options"]["install_requires"].split())), packages_distributions()
+    foreign = {imported.split(".")[0] for _, imported in imports()} - sys.stdlib_module_names - {"iwfit_hf"}
+    assert {name for name in foreign if not declared & set(map(normal, providers[name]))} == set()
+    assert "torch" in foreign
