@@ -1,15 +1,20 @@
 """Time the LSTM and TextCNN beside their plain forms: python benchmarks/models.py REVIEWS_FOLDER"""
 
 import copy
+import multiprocessing
+import platform
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.profiler import ProfilerActivity, profile
 
 import iwfit_hf
 
@@ -63,31 +68,57 @@ def measure(model: Any, forms: list[Callable], batches: list[dict]) -> dict:
     }
 
 
-def main(folder: str) -> None:
+def share_in_matmul(model: Any, batches: list[dict]) -> float:
+    """The share of a training step's time that the profiler finds in matrix products."""
+    own = copy.deepcopy(model)
+    step = training_step(own, partial(loss, shipped, own))
+    step(batches[0])
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        for batch in batches:
+            step(batch)
+    times = {event.key: event.self_cpu_time_total for event in trace.key_averages()}
+    return sum(times.get(f"aten::{name}", 0) for name in ("mm", "addmm", "addmm_")) / sum(times.values())
+
+
+def compare(folder: str, max_length: int) -> dict:
+    torch.set_flush_denormal(True)  # subnormal numbers slow the plain LSTM most, which would flatter ours
+    torch.manual_seed(0)
     texts = read_texts(folder)
-    batches = random_batches(texts, iwfit_hf.train_word_tokenizer(texts), count=8, max_length=512)
+    batches = random_batches(texts, iwfit_hf.train_word_tokenizer(texts), count=8, max_length=max_length)
     tokens = sum(batch["attention_mask"].sum().item() for batch in batches) / len(batches)
     words = sum(len(batch["input_ids"].unique()) for batch in batches) / len(batches)
     width = sum(batch["input_ids"].shape[1] for batch in batches) / len(batches)
-    results: dict = {"mean_length": tokens / 32, "mean_longest": width, "distinct_words_per_batch": words}
+    found: dict = {"mean_length": tokens / 32, "mean_longest": width, "distinct_words_per_batch": words}
     lstm = iwfit_hf.LSTMForSequenceClassification(iwfit_hf.LSTMConfig(num_labels=5))
     cnn = iwfit_hf.TextCNNForSequenceClassification(iwfit_hf.TextCNNConfig(num_labels=5))
-    rivals = [("lstm", lstm, [shipped, padded_lstm, packed_lstm]), ("cnn", cnn, [shipped, conv1d])]
+    found["lstm"] = measure(lstm, [shipped, padded_lstm, packed_lstm], batches)
+    found["cnn"] = measure(cnn, [shipped, conv1d], batches)
     if DEVICE == "cuda":
-        save("models", results | {name: measure(model, forms, batches) for name, model, forms in rivals})
-        return
+        return found
+    rate = 2 * 1024**3 / seconds_per_batch({"mm": lambda x: x @ x}, [torch.randn(1024, 1024)], rounds=15)["mm"]
     # What the shipped paths multiply in one training step.
     operations = {"lstm": 6 * 800 * (200 * tokens + 100 * words), "cnn": 2 * 100 * 1200 * (words + 2 * 32)}
-    square = torch.randn(1024, 1024)
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        rate = 2 * 1024**3 / seconds_per_batch({"mm": lambda x: x @ x}, [square], rounds=15)["mm"]
-        found: dict = {"matmul_gflops": rate / 1e9}
-        for name, model, forms in rivals:
-            found[name] = measure(model, forms, batches)
-            own = found[name]["shipped"]
-            own["share_of_matmul_rate"] = operations[name] * own["training_rows_per_second"] / 32 / rate
-        results[f"threads_{threads}"] = found
+    for name, model in (("lstm", lstm), ("cnn", cnn)):
+        own = found[name]["shipped"]
+        own["share_of_matmul_rate"] = operations[name] * own["training_rows_per_second"] / 32 / rate
+        own["share_of_time_in_matmul"] = share_in_matmul(model, batches)
+    return found | {"matmul_gflops": rate / 1e9}
+
+
+def cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.processor()
+
+
+def main(folder: str) -> None:
+    results = {"cpu": cpu_name(), "threads": torch.get_num_threads(), "torch": torch.__version__}
+    for name, max_length in (("uncut", 10**6), ("cut_at_400", 400)):
+        # A process for each: the padded LSTM's time depends on how much free memory earlier work left in the heap.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            results[name] = pool.apply(compare, (folder, max_length))
+            pool.close()
+            pool.join()
     save("models", results)
 
 
