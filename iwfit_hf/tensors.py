@@ -1,6 +1,8 @@
-"""Small tools for keeping a step's numbers on the training device."""
+"""Small tools for tensors and their devices."""
 
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from typing import Any, TypeVar
 
@@ -21,6 +23,18 @@ def on_device(values: Any, device: torch.device) -> Tensor:
     if tensor.is_floating_point():
         tensor = tensor.to(widest_float(device))
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+@contextmanager
+def same_random_state(device: torch.device) -> Iterator[None]:
+    """Leave the run's random numbers as they were, whatever is drawn meanwhile."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 def each_field(function: Callable[..., Any], first: Bundle, *others: Bundle) -> Bundle:

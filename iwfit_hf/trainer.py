@@ -4,7 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +24,12 @@ from .finetuning.schedules import SlantedTriangle, split_by_layer
 from .history.callback import LossHistoryCallback
 from .history.history import LossHistory
 from .history.resuming import last_complete_checkpoint
+from .messages import warn
 from .rows import sharing, tagging
-from .step.refusals import refuse_unsupported
+from .rows.extents import Layout
+from .step.padding.probe import Probe
+from .step.padding.skipper import Skipper
+from .step.refusals import needing_whole_batches, refuse_unsupported
 from .step.run import Run
 from .weighting.config import WeightingConfig
 from .weighting.rules import Rule
@@ -48,7 +52,7 @@ class InstanceWeightedTrainer(Trainer):
 
     Args:
         weighting: A rule's name, a custom rule, or a `WeightingConfig`.
-        finetuning: A `FineTuningConfig`, for ULMFiT's techniques, to freeze a part, or to average the parameters.
+        finetuning: A `FineTuningConfig`, for ULMFiT's techniques, freezing, averaging, and skipping padding.
 
     Example:
         trainer = InstanceWeightedTrainer(model=model, args=args, train_dataset=train, processing_class=tokenizer)
@@ -81,6 +85,8 @@ class InstanceWeightedTrainer(Trainer):
         self._run_ending = ExitStack()
         self._resumed_from: str | None = None
         self._saved: tuple[int, str] | None = None  # the latest checkpoint's step and folder
+        self._evaluating: Skipper | None = None
+        self._told: set[str] = set()
         self._own_share: Tensor | None = None  # what training_step returns, unless a subclass adds to the loss
 
     @property
@@ -96,6 +102,10 @@ class InstanceWeightedTrainer(Trainer):
     @property
     def _plain_model(self) -> nn.Module:
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout.of(self._plain_model, self.label_names)
 
     def _overridden(self, *methods: str) -> bool:
         """Whether a subclass or another parent class has its own version of one of these."""
@@ -136,6 +146,7 @@ class InstanceWeightedTrainer(Trainer):
             self._keeper.keep_traces,
             self._parents_loss if has_parent else None,
             self._overridden("training_step", "_prepare_inputs", "compute_loss"),
+            self._skipper(training=True),
         )
         self._keeper.history, self._saved = run.history, None
         self._run_ending.enter_context(_replaced(self, "_run", run))
@@ -177,7 +188,9 @@ class InstanceWeightedTrainer(Trainer):
         own = [self.weighting.id_column, self.weighting.weight_column]
         hidden = set(filter(None, own)) - set(self._signature_columns)
         dispatched = stream if self.accelerator.dispatch_batches is None else self.accelerator.dispatch_batches
-        collator = tagging.TaggingCollator(collator, hidden, dispatched or not self.is_in_train, *own * stream)
+        collator = tagging.TaggingCollator(
+            collator, hidden, self._layout, dispatched or not self.is_in_train, *own * stream
+        )
         rows = tagging.numbered(dataset, sampler)
         with _replaced(self, "data_collator", collator):
             loader = super()._get_dataloader(rows, description, batch_size, lambda _: sampler, True, dataloader_key)
@@ -224,11 +237,21 @@ class InstanceWeightedTrainer(Trainer):
         return loss, (loss, *outputs[1:])
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        self._own_share = None
+        run, self._own_share = self._run, None
+        if run and run.is_cut and run.stepper.waiting:
+            share = torch.zeros((), device=self.args.device)
+            if run.batches_left > 1:
+                return share
+            with _replaced(self, "current_gradient_accumulation_steps", run.stepper.passes):
+                while len(run.stepper.waiting) > 1:
+                    with self.accelerator.no_sync(model):
+                        share += super().training_step(model, run.stepper.waiting[0].inputs, num_items_in_batch)
+                    run.stepper.close_piece()
+                return share + super().training_step(model, run.stepper.waiting[0].inputs, num_items_in_batch)
         share = super().training_step(model, inputs, num_items_in_batch)
-        if self._run and self._run.subclassed and self._own_share is not None:
+        if run and run.subclassed and self._own_share is not None:
             added = ~share.isclose(self._own_share.to(share), equal_nan=True)
-            self._run.stepper.obstruct(added, "The subclass's compute_loss adds a term that shares the gradients")
+            run.stepper.obstruct(added, "The subclass's compute_loss adds a term that shares the gradients")
         return share
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -268,8 +291,46 @@ class InstanceWeightedTrainer(Trainer):
 
     @wraps(Trainer.evaluation_loop)
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self._for_evaluation():
+        with self._for_evaluation(), _replaced(self, "_evaluating", self._skipper(training=False)):
             return super().evaluation_loop(*args, **kwargs)
+
+    # Skipping padding
+
+    def _skipper(self, training: bool) -> Skipper | None:
+        model = self._plain_model
+        if not self.finetuning.skip_padding or getattr(model, "skips_padding", False):
+            return None
+        obstacle = needing_whole_batches(self, training)
+        for name in ("compute_loss", "_prepare_inputs", "training_step" if training else "prediction_step"):
+            if self._overridden(name):
+                obstacle = f"{type(self).__name__} has its own {name}, which may depend on the whole batch"
+
+        def tell(cause: str) -> None:
+            if cause not in self._told:
+                self._told.add(cause)
+                warn(f"Padding is not skipped, since {cause}. skip_padding=False silences this.")
+
+        return Skipper(Probe(model, self._layout, self.args, training), obstacle, tell)
+
+    def prediction_step(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        prediction_loss_only: bool,
+        ignore_keys: list[str] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        stock = partial(
+            super().prediction_step,
+            model,
+            prediction_loss_only=prediction_loss_only,
+            ignore_keys=ignore_keys,
+            **kwargs,
+        )
+        generating = getattr(self.args, "predict_with_generate", False) and not prediction_loss_only
+        if self._evaluating is None or generating:
+            return stock(inputs)
+        return self._evaluating.predict(inputs, stock, prediction_loss_only, ignore_keys)
 
     # Saving
 

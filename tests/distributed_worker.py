@@ -10,8 +10,9 @@ import torch
 from transformers import TrainerCallback
 
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, WeightingConfig
+from iwfit_hf.step.padding import planning
 
-from tests.tiny import bert, fit, pad, ragged, rows
+from tests.tiny import KEEN, bert, fit, pad, ragged, rows
 from tests.weighting.test_rows import Indexed, Stream
 from tests.weighting.test_tasks import gpt2, task_rows
 
@@ -35,6 +36,9 @@ def cases(processes):
     cut = {"batch": 32} if processes == 1 else {"batch": 4, "accumulate": 4}
     streamed = {"data": Stream(data), "weighting": WeightingConfig(id_column="key", weight_column="w"), "max_steps": 9}
     streamed["warns"] = "Unless the stream repeats"
+    # One process, which the others are compared with, runs whole batches.
+    uneven = {"data": ragged(77, 48), "data_collator": pad, "eval_dataset": ragged(16, 48), **SHUFFLED}
+    uneven["finetuning"] = FineTuningConfig(skip_padding=processes > 1)
     return {
         "plain": {"data": data, "batch": own, "eval_dataset": rows(16), **SHUFFLED, **SAVING},
         "accumulated": {"data": data, **cut, **SHUFFLED},
@@ -44,6 +48,8 @@ def cases(processes):
         "dispatched_stream": {"batch": own, **streamed},
         "sharded_stream": {"batch": own, "accelerator_config": {"dispatch_batches": False}, **streamed},
         "averaged": {"data": data, "batch": own, "eval_dataset": rows(16), **ROBUST, **SHUFFLED, **SAVING, **BEST},
+        "pieces": {"model": bert(max_position_embeddings=64), "batch": own, **uneven},
+        "accumulated_pieces": {"model": bert(max_position_embeddings=64), **cut, **uneven},
         "finetuning": {
             "data": data,
             "finetuning": FineTuningConfig(0.5, True, True),
@@ -97,7 +103,17 @@ def outcome(trainer):
 
 
 def with_dropout(folder, **options):
-    return fit(folder, bert(dropout=0.2), rows(77), batch=8, accumulate=2, **SHUFFLED, **SAVING, **options)
+    return fit(
+        folder,
+        bert(dropout=0.2),
+        ragged(77, 16),
+        data_collator=pad,
+        batch=8,
+        accumulate=2,
+        **SHUFFLED,
+        **SAVING,
+        **options,
+    )
 
 
 class KillWhileSaving(TrainerCallback):
@@ -110,6 +126,7 @@ def main(folder, names):
     if names == ["killed"]:
         with_dropout(folder, callbacks=[KillWhileSaving()])
     assert int(os.environ["WORLD_SIZE"]) == 2
+    planning.CPU = KEEN
     known = cases(2) | counted_cases()
     results = {name: outcome(fit(folder / name, **options)) for name, options in known.items() if name in names}
     assert torch.distributed.get_world_size() == 2

@@ -13,8 +13,10 @@ from torch.nn import functional as F
 from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
 
 from iwfit_hf import InstanceWeightedTrainer
+from iwfit_hf.step.padding.planning import Machine
 
 RATE, VOCAB, LENGTH = 0.3, 30, 6
+KEEN = Machine(module=1, gradient=0, product=0, activation=0.2, attention=0)  # on which tiny models' batches are cut
 
 
 def bert(cls=BertForSequenceClassification, dropout=0.0, **fields):

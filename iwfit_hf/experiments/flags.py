@@ -25,10 +25,10 @@ def epochs(text: str) -> float:
     return float(text)
 
 
-def add_switch(group: Any, name: str, help: str) -> None:
+def add_switch(group: Any, name: str, help: str, default: bool = False) -> None:
     """`--name`, `--name false` and `--no_name`, as with the flags of `TrainingArguments`."""
-    group.add_argument(f"--{name}", type=string_to_bool, nargs="?", const=True, default=False, help=help)
-    group.add_argument(f"--no_{name}", dest=name, action="store_false", default=False, help=f"turn --{name} off")
+    group.add_argument(f"--{name}", type=string_to_bool, nargs="?", const=True, default=default, help=help)
+    group.add_argument(f"--no_{name}", dest=name, action="store_false", default=default, help=f"turn --{name} off")
 
 
 def add_reading(parser: ArgumentParser, prefix: str = "", labelled: bool = True) -> None:
@@ -83,6 +83,7 @@ def add_target(parser: ArgumentParser) -> None:
     group.add_argument("--layer_groups", nargs="+", help="module names, bottom to top; commas join several")
     group.add_argument("--freeze", choices=["embedding", "encoder"], help="keep that part fixed")
     add_switch(group, "average_parameters", "evaluate and save a moving average of the parameters")
+    add_switch(group, "skip_padding", "do no work on padding, where the result is the same (the default)", True)
 
 
 def pairs(words: list[str] | None, flag: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The settings of ULMFiT's techniques, of freezing and of averaging."""
+"""The settings of ULMFiT's techniques, of freezing, of averaging and of skipping padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ class FineTuningConfig:
         layer_groups: The groups from bottom to top, each a module name or a list of them. `*` matches anything.
         freeze: Keep the `"embedding"`, or the whole `"encoder"` with it, fixed for the run.
         average_parameters: Evaluate and save a moving average of the parameters, and end training with it.
+        skip_padding: Do no work on padding, in training and in evaluation, wherever that leaves the result unchanged.
     """
 
     layerwise_lr_decay: float | None = None
@@ -25,6 +26,7 @@ class FineTuningConfig:
     layer_groups: Sequence[str | Sequence[str]] | None = None
     freeze: str | None = None
     average_parameters: bool = False
+    skip_padding: bool = True
 
     def __post_init__(self) -> None:
         decay, groups = self.layerwise_lr_decay, self.layer_groups

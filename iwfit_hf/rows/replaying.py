@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, SequentialSampler
 from transformers import TrainingArguments
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
+from ..tensors import same_random_state
 from .sharing import SharedOrder
 
 
@@ -26,16 +27,13 @@ def _sampler(loader: Any) -> Any:
 
 
 def _draws_random_numbers(loader: Any) -> bool:
-    def states() -> tuple:
-        return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
+    def state() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
-    before = states()
-    loader.collate_fn([loader.dataset[0]])
-    after = states()
-    random.setstate(before[0])
-    np.random.set_state(before[1])
-    torch.set_rng_state(torch.from_numpy(before[2]))
-    return pickle.dumps(before) != pickle.dumps(after)
+    before = state()
+    with same_random_state(torch.device("cpu")):
+        loader.collate_fn([loader.dataset[0]])
+        return state() != before
 
 
 def differences(args: TrainingArguments, loader: Any, checkpoint: str, within_epoch: bool) -> Iterator[str]:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
 from .columns import as_id, as_weight, cell
+from .extents import Layout
 
 PREFIX = "_iwfit_"
 MAX_ID_BYTES = 255
@@ -25,6 +26,7 @@ class Tags:
     ids: np.ndarray | None = None  # these two are for streams; other data sets' columns are read once, up front
     weights: np.ndarray | None = None
     labels: np.ndarray | None = None  # if they are one integer a row
+    extents: np.ndarray | None = None  # the columns that each row uses
 
     def decoded_ids(self) -> list:
         assert self.ids is not None
@@ -104,6 +106,7 @@ class TaggingCollator:
 
     collate: Callable[[list], Any]
     hidden_columns: set[str]
+    layout: Layout
     as_tensors: bool  # Accelerate leaves arrays on the host, but can only dispatch tensors to other processes
     id_column: str | None = None
     weight_column: str | None = None
@@ -126,6 +129,8 @@ class TaggingCollator:
         labels = batch.get("labels")
         if isinstance(labels, Tensor) and labels.shape == (len(rows),) and not labels.is_floating_point():
             tags["labels"] = labels.cpu().numpy().copy()  # a worker moves the tensor's own memory
+        if (extents := self.layout.extents(batch)) is not None and len(extents) == len(rows):
+            tags["extents"] = extents
         tagged = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)  # a BatchEncoding stays one
         tagged.update({PREFIX + name: torch.tensor(tag) if self.as_tensors else tag for name, tag in tags.items()})
         return tagged

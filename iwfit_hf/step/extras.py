@@ -77,6 +77,11 @@ def _slope(total: Tensor, part: Tensor | None) -> Tensor | None:
     return None if slope is None else slope.sum()
 
 
+def ends_in_sum(loss: Tensor) -> bool:
+    """Such a loss may hold a term that is still 0. This shows it without a look at any value."""
+    return loss.grad_fn is not None and loss.grad_fn.name().startswith(("AddBackward", "SubBackward"))
+
+
 class Extras:
     def __init__(self, rounding: float, alarms: Alarms) -> None:
         self.rounding, self.alarms = rounding, alarms
@@ -106,9 +111,7 @@ class Extras:
             rest = rest - known
         real = beyond_rounding(rest.detach(), loss, 0.0 if self.has_remainder else self.rounding)
         self.alarms.check("remainder", rest.detach().where(real, 0), partial(self._explain, task, owner))
-        # A loss that ends in a sum may hold a term that is still 0, and the alarm would tell of it too late.
-        summed = loss.grad_fn is not None and loss.grad_fn.name().startswith(("AddBackward", "SubBackward"))
-        if not (self.has_remainder or (summed and known is None)):
+        if not (self.has_remainder or (ends_in_sum(loss) and known is None)):
             return known
         return rest.where(real, 0) + (0 if known is None else known)
 

@@ -64,6 +64,25 @@ def _sharding(trainer: Trainer) -> str | None:
     return "FSDP" if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or by_loading else None
 
 
+def needing_whole_batches(trainer: Trainer, training: bool) -> str | None:
+    """What in the set-up, whatever the model, stands against running a batch in pieces."""
+    args, wrappers = trainer.args, {type(module).__name__ for module in trainer.model.modules()}
+    compiled = "OptimizedModule" in wrappers or trainer.accelerator.state.dynamo_plugin.backend != "NO"
+    causes = {
+        f"{_sharding(trainer)} needs the same number of passes in every process": _sharding(trainer),
+        "DataParallel splits the batches itself": args.n_gpu > 1,
+        "torch.compile would compile anew for the pieces' shapes": compiled,
+    }
+    if training:
+        each_pass = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") or args.ddp_static_graph
+        causes |= {
+            "the optimizer steps during each backward pass": "lomo" in args.optim or "layerwise" in args.optim,
+            "DDP is set to expect the same passes in every step": each_pass,
+            "NEFTune's noise depends on the width of the batch": args.neftune_noise_alpha,
+        }
+    return next(filter(causes.get, causes), None)
+
+
 def gradient_owner(trainer: Trainer) -> str | None:
     """Why accumulated gradients cannot be rescaled, if they cannot."""
     owner = "LOMO" if trainer.args.optim in ("lomo", "adalomo") else _sharding(trainer)

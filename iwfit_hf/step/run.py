@@ -24,8 +24,10 @@ from ..history.storage import PRIVATE_FOLDER
 from ..history.table import SPARE
 from ..messages import warn
 from ..rows import columns, replaying, sharing
+from ..rows.extents import Layout
 from ..rows.tagging import Tags
 from ..rows.training_set import Rows, TrainingSet
+from ..tensors import each_field
 from ..weighting import advice
 from ..weighting.weigher import Weigher
 from . import refusals, scoring
@@ -33,6 +35,7 @@ from .alarms import Alarms
 from .exchange import Exchange
 from .extras import Extras, Parent, ParentsLoss
 from .objective import Normaliser
+from .padding.skipper import Skipper
 from .recording import Recorder
 from .stepper import Piece, Stepper
 
@@ -49,6 +52,10 @@ def _techniques(trainer: Any, model: nn.Module, checkpoint: str | None) -> Itera
         yield PredictionPull(trainer.weighting.prediction_pull)
 
 
+def _chosen(rows: Sequence[Rows], places: np.ndarray) -> Rows:
+    return each_field(lambda *parts: np.concatenate(parts)[places], *rows)
+
+
 class Run(TrainerCallback):
     def __init__(
         self,
@@ -59,6 +66,7 @@ class Run(TrainerCallback):
         keep_traces: bool,
         parents_loss: ParentsLoss | None,
         subclassed: bool,
+        skipper: Skipper | None,
     ) -> None:
         """`subclassed` says whether any class but ours has a say in the step."""
         args, config, bare = trainer.args, trainer.weighting, unwrap_peft_model(model)
@@ -79,7 +87,7 @@ class Run(TrainerCallback):
         most_rows = sharing.most_rows(loader, args.gradient_accumulation_steps)
         self.parent = Parent(parents_loss, rounding)
         self.stepper = Stepper(
-            scoring.Scorer(model, trainer.label_names, smoothing, rounding, self.alarms),
+            scoring.Scorer(model, Layout.of(model, trainer.label_names), smoothing, rounding, self.alarms),
             Extras(rounding, self.alarms),
             Weigher(config, self.data.dataset, self._label_names(), args.device),
             self.techniques,
@@ -93,7 +101,12 @@ class Run(TrainerCallback):
         self.stateful: list[Any] = [self.stepper.weigher, self.stepper.normaliser]
         for part in self.stateful:
             part.load_state_dict(self.history.notes)
-        self.steps = 0
+        self.steps = self.batches_left = 0
+        self.skipper, self.is_cut = skipper, False
+        if skipper and "global_step" in self.history.notes and "may_cut" not in self.history.notes:
+            skipper.obstacle = "the checkpoint is from a release that ran whole batches, and dropout would differ"
+        else:
+            self.history.notes["may_cut"] = True
 
     def _label_names(self) -> Mapping[int, str]:
         return getattr(self.model_config, "id2label", None) or {}
@@ -131,11 +144,16 @@ class Run(TrainerCallback):
 
     def open_step(self, batches: Sequence[Mapping], tags: Sequence[Tags]) -> None:
         rows = [self.data.identify(one, check_labels=not self.subclassed) for one in tags]
-        pieces = list(map(Piece, batches, map(self._with_slots, rows) if self.data.stream else rows))
+        rows = list(map(self._with_slots, rows)) if self.data.stream else rows
+        if self.skipper and self.stepper.met_extra_term:
+            self.skipper.obstacle = self.skipper.obstacle or "the loss has a term that may depend on the whole batch"
+        cuts = self.skipper.pieces(batches, [one.extents for one in tags]) if self.skipper else None
+        self.batches_left, self.is_cut = len(batches), bool(cuts)
+        pieces = [Piece(cut.inputs, _chosen(rows, cut.rows)) for cut in cuts] if cuts else map(Piece, batches, rows)
         if self.epoch_length:
-            self.stepper.open(pieces, len(pieces) > 1, self.epoch, self.state.num_train_epochs)
+            self.stepper.open(list(pieces), len(batches) > 1, self.epoch, self.state.num_train_epochs)
         else:
-            self.stepper.open(pieces, len(pieces) > 1, self.state.global_step + 1, self.state.max_steps)
+            self.stepper.open(list(pieces), len(batches) > 1, self.state.global_step + 1, self.state.max_steps)
 
     def _with_slots(self, rows: Rows) -> Rows:
         """A stream's rows get their slots as they come, in the same order in every process."""
@@ -145,10 +163,12 @@ class Run(TrainerCallback):
         return replace(rows, slots=self.history.table.find(rows.names.tolist()))
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
-        self.stepper.close_piece()
+        self.batches_left -= 1
+        if not (self.is_cut and self.batches_left):  # a cut step's pieces all run with its last micro-batch
+            self.stepper.close_piece()
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self.stepper.close_piece()
+        self.on_substep_end()
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
         self.stepper.record(self.epoch)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import unwrap_peft_model
 
 from ..messages import listing
+from ..rows.extents import Layout
 from ..tasks import TASKS
 from ..tasks.base import IGNORE, Answers, RowScores, Task
 from .alarms import Alarms
@@ -45,25 +45,19 @@ def beyond_rounding(difference: Tensor, loss: Tensor, rounding: float) -> Tensor
 
 
 class Scorer:
-    def __init__(
-        self, model: nn.Module, label_names: list[str], smoothing: float, rounding: float, alarms: Alarms
-    ) -> None:
-        bare = unwrap_peft_model(model)
-        self.config = getattr(bare, "config", None)
-        self.label_name = label_names[0] if len(label_names) == 1 else "labels"
+    def __init__(self, model: nn.Module, layout: Layout, smoothing: float, rounding: float, alarms: Alarms) -> None:
+        self.config, self.layout = getattr(unwrap_peft_model(model), "config", None), layout
         self.smoothing, self.rounding, self.alarms = smoothing, rounding, alarms
         self.task: Task | None = None
         self.prompted = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self.virtual_tokens = 0
-        self.causal = not getattr(self.config, "is_encoder_decoder", False) and any(
-            name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() or name.endswith(("CausalLM", "ConditionalGeneration"))
-            for name in (cls.__name__ for cls in type(bare).__mro__)
-        )
 
     def labels(self, inputs: Mapping[str, Any]) -> Tensor:
-        labels = inputs.get("shift_labels", inputs.get(self.label_name))
+        labels = inputs.get("shift_labels", inputs.get(self.layout.label_name))
         if not isinstance(labels, Tensor):
-            raise ValueError(f'The batch has no "{self.label_name}" tensor (it has: {listing(inputs)}). {SUPPORTED}')
+            raise ValueError(
+                f'The batch has no "{self.layout.label_name}" tensor (it has: {listing(inputs)}). {SUPPORTED}'
+            )
         return F.pad(labels, (self.virtual_tokens, 0), value=IGNORE) if self.virtual_tokens else labels
 
     def count_targets(self, inputs: Mapping[str, Any], real: Tensor) -> Tensor:
@@ -85,7 +79,7 @@ class Scorer:
         owners = None if len(logits) == rows else self._owners(inputs.get("position_ids"), logits, rows)
         problem_type, shifted = getattr(self.config, "problem_type", None), "shift_labels" in inputs
         return Answers(
-            logits, labels.to(logits.device), rows, owners, self.smoothing, problem_type, self.causal, shifted
+            logits, labels.to(logits.device), rows, owners, self.smoothing, problem_type, self.layout.causal, shifted
         )
 
     def score(self, answers: Answers, loss: Tensor | None) -> RowScores:

@@ -64,6 +64,7 @@ class Stepper:
         self.waiting: deque[Piece] = deque()
         self._weighed: _Weighed | None = None
         self._own: list[Seen] = []
+        self.met_extra_term = False
         self._clear()
 
     def _clear(self) -> None:
@@ -85,6 +86,7 @@ class Stepper:
         assert self.scorer.task is not None
         extra = self.extras.of(forward, scores, self.scorer.task.name)
         if extra.term is not None:
+            self.met_extra_term = True
             cause = "The model's auxiliary loss" if forward.parents_loss is None else "The other parent's term"
             self.obstruct(extra.term.detach().abs() > 1e-7, f"{cause} shares the gradients")
 

@@ -10,12 +10,13 @@ from torch.utils.data import IterableDataset
 from ..messages import listing, suggestion
 from ..rows import columns
 from ..tasks.base import IGNORE
+from ..tensors import same_random_state
 
 
 def _balanced(dataset: Any, classes: int) -> np.ndarray:
     if isinstance(dataset, IterableDataset):
         raise ValueError('class_weights="balanced" cannot count a stream. Pass the weights themselves.')
-    with torch.random.fork_rng(devices=[]):  # reading rows with random augmentation must not shift the run's numbers
+    with same_random_state(torch.device("cpu")):  # the rows may have random augmentation
         name, values = columns.read_labels(dataset)
     labels = np.array([columns.as_number(label) for label in values])
     if np.isnan(labels).any():

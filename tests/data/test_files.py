@@ -100,6 +100,7 @@ def test_a_saved_file_reads_like_a_clean_one(name, tmp_path):
 texts = st.text('ab ,;\t"\n|é=', min_size=1, max_size=12).map(lambda text: f"Some {text} words.")
 
 
+@pytest.mark.filterwarnings("ignore:.* more than one label")
 @given(
     st.lists(st.tuples(texts, st.sampled_from("123")), min_size=1, max_size=8),
     st.sampled_from(",;\t"),

@@ -199,6 +199,7 @@ def test_a_folder_with_other_peoples_figures_is_refused():
         compare(ALONE)
 
 
+@pytest.mark.filterwarnings("ignore:A single pass has no history")
 def test_names_stay_text_in_the_table_and_the_figures():
     name = r"<b>$\oops$|[x]"
     shutil.copytree("target", name)

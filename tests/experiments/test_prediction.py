@@ -12,6 +12,7 @@ from tests.commands import run
 TEXTS = ["A long and winding text about the cold soup.", "", "NA", "=1+1", "fresh"]
 
 
+@pytest.mark.filterwarnings("ignore:A single pass has no history")
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_every_row_comes_back_in_order_with_pipelines_answer(suffix):
     run("train --model_name_or_path cnn --target target --num_train_epochs 1 --max_seq_length 6")
@@ -40,6 +41,7 @@ def test_every_row_comes_back_in_order_with_pipelines_answer(suffix):
         main(command)
 
 
+@pytest.mark.filterwarnings("ignore:A single pass has no history")
 def test_a_pair_model_finds_its_own_columns_again():
     rows = pd.read_csv("target/train.csv").assign(reply=["thanks", "sorry"] * 100).rename(columns={"text": "said"})
     rows.to_csv("pairs.csv", index=False)

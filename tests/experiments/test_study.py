@@ -104,6 +104,7 @@ def test_the_paper_preset_has_the_papers_sizes_and_tables_share_runs(reviews):
     assert runs("11", 0)[0].shared.per_device_train_batch_size == 32
 
 
+@pytest.mark.filterwarnings("ignore:A single pass has no history")
 def test_a_preset_runs_the_chosen_tables_beside_the_papers_figures(reviews):
     sizes = "--seeds 1 --num_train_epochs 1 --source_epochs 1 --max_source_samples 40 --max_train_samples 40"
     main(shlex.split(f"compare --preset small --data_dir reviews --tables 8 9 {sizes} --output_dir out --jobs 1"))

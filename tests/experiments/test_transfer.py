@@ -167,6 +167,7 @@ def test_bad_input_ends_the_job_before_anything_is_written(flags, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.filterwarnings("ignore:A single pass has no history")
 def test_a_model_is_never_overwritten():
     run(QUICK)
     before = snapshot("out")

@@ -20,6 +20,7 @@ def corpus(sample):
     Path("corpus.txt").write_text("\n".join(sample[0].text))
 
 
+@pytest.mark.filterwarnings("ignore:A single pass has no history")
 def test_three_stages_in_both_directions_and_a_start_from_each(corpus):
     results = run(
         "ulmfit --general corpus.txt --target target --bidirectional --general_epochs 3 --num_train_epochs 4"

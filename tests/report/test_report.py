@@ -96,6 +96,7 @@ def test_a_folder_of_another_task_takes_texts_and_has_no_ranking(tmp_path):
         write_report(tmp_path, ["one"])
 
 
+@pytest.mark.filterwarnings("ignore:A single pass has no history")
 def test_rows_that_training_never_reached_are_listed_without_a_rank(tmp_path):
     write_report(fit(tmp_path, max_steps=1))
     assert pd.read_csv(tmp_path / "_iwfit/report.csv").error_rank.isna().tolist() == [False] * 8 + [True] * 12

@@ -9,10 +9,13 @@ from transformers import TrainerCallback
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, LossHistoryCallback, WeightingConfig
 from iwfit_hf.weighting.rules import RULES
 
+from tests.step.test_padding import Cells
 from tests.tiny import VOCAB, fit, pad, ragged
 
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "unique", "masked_select", "bincount", "equal", "allclose"}
 READS |= {"__bool__", "__int__", "__float__", "__index__", "__array__", "__format__", "__repr__"}
+# The collator works on the host, so it is put in a worker. Trainer's filter of NaN losses reads each loss.
+QUIET = {"data_collator": pad, "dataloader_num_workers": 1, "logging_nan_inf_filter": False, "epochs": 3}
 
 
 class Counter(TorchFunctionMode, TrainerCallback):
@@ -59,9 +62,8 @@ class Penalising(InstanceWeightedTrainer):
 
 
 def reads(folder, kind=Bag, accumulate=2, **options):
-    data, counter = [row | {"w": 1 + n % 2} for n, row in enumerate(ragged(96, 300))], Counter()
-    # The collator works on the host, so it is put in a worker. Trainer's filter of NaN losses reads each loss.
-    options |= {"data_collator": pad, "dataloader_num_workers": 1, "logging_nan_inf_filter": False, "epochs": 3}
+    data, counter = [row | {"w": 1 + n % 2} for n, row in enumerate(ragged(96))], Counter()
+    options |= QUIET
     callbacks = [counter, LossHistoryCallback(keep_traces=True)]
     fit(folder, kind(VOCAB, 3), data, batch=8 // accumulate, accumulate=accumulate, callbacks=callbacks, **options)
     assert counter.calls > 500
@@ -86,3 +88,11 @@ def test_nor_does_an_unweighted_term(options, tmp_path):
 
 def test_a_custom_rule_gets_its_tensors_on_the_host(tmp_path):
     assert "cpu" in reads(tmp_path, weighting=lambda rows: rows.losses)
+
+
+def test_nor_does_a_step_in_pieces(keen, tmp_path):
+    data = [row | {"input_ids": [5] * (64 if n % 4 else 3)} for n, row in enumerate(ragged(96))]
+    cells, counter = Cells(model := Bag(VOCAB, 3)), Counter()
+    trainer = fit(tmp_path, model, data, batch=4, accumulate=2, callbacks=[counter], **QUIET)
+    assert counter.reads == []
+    assert len(cells.passes) == 3 * trainer.state.global_step
