@@ -48,7 +48,7 @@ MODELS = {
     "ernie": (ROWS, "right", {}),
     "falcon": (CAUSAL, "right left", {}),
     "fnet": (ROWS, "", {}),
-    "funnel": (ROWS, "", {"block_sizes": [1, 1], "block_repeats": [1, 1]}),
+    "funnel": (ROWS, "", {"block_sizes": [1, 2], "block_repeats": [1, 1]}),
     "gemma": (CAUSAL, "right left", {}),
     "gemma2": (CAUSAL, "right left", {"sliding_window": 8}),
     "gpt2": (CAUSAL, "right", {}),
