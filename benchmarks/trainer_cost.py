@@ -20,6 +20,8 @@ BERT = "google/bert_uncased_L-2_H-128_A-2"
 def trainer(cls: type, model: Any, rows: Any, folder: str, steps: int, batch: int = 32, **more: Any) -> tf.Trainer:
     quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": False}
     args = tf.TrainingArguments(folder, per_device_train_batch_size=batch, max_steps=steps, **quiet)
+    if cls is InstanceWeightedTrainer:  # what skipping padding gains would hide what weighting costs
+        more["finetuning"] = iwfit_hf.FineTuningConfig(skip_padding=False)
     return cls(copy.deepcopy(model), args, train_dataset=rows, **more)
 
 

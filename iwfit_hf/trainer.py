@@ -24,7 +24,6 @@ from .finetuning.schedules import SlantedTriangle, split_by_layer
 from .history.callback import LossHistoryCallback
 from .history.history import LossHistory
 from .history.resuming import last_complete_checkpoint
-from .messages import warn
 from .rows import sharing, tagging
 from .rows.extents import Layout
 from .step.padding.probe import Probe
@@ -86,7 +85,7 @@ class InstanceWeightedTrainer(Trainer):
         self._resumed_from: str | None = None
         self._saved: tuple[int, str] | None = None  # the latest checkpoint's step and folder
         self._evaluating: Skipper | None = None
-        self._told: set[str] = set()
+        self._told: set[str] = set()  # the reasons for whole batches that the user has heard
         self._own_share: Tensor | None = None  # what training_step returns, unless a subclass adds to the loss
 
     @property
@@ -96,8 +95,9 @@ class InstanceWeightedTrainer(Trainer):
 
     def layer_groups(self) -> LayerGroups:
         """The groups that discriminative rates and gradual unfreezing act on. Print them for a table."""
-        with frozen(self._plain_model, self.finetuning.freeze):
-            return find_layer_groups(self._plain_model, self.finetuning.layer_groups)
+        model = self._run.grouped if self._run else self._plain_model
+        with frozen(model, self.finetuning.freeze):
+            return find_layer_groups(model, self.finetuning.layer_groups)
 
     @property
     def _plain_model(self) -> nn.Module:
@@ -107,12 +107,11 @@ class InstanceWeightedTrainer(Trainer):
     def _layout(self) -> Layout:
         return Layout.of(self._plain_model, self.label_names)
 
-    def _overridden(self, *methods: str) -> bool:
-        """Whether a subclass or another parent class has its own version of one of these."""
-        others = [
-            kind for kind in type(self).__mro__ if kind not in (InstanceWeightedTrainer, Seq2SeqTrainer, Trainer)
-        ]
-        return any(name in vars(owner) for owner in [self, *others] for name in methods)
+    @property
+    def _overridden(self) -> set[str]:
+        """The methods of which a subclass or another parent class has its own version."""
+        others = set(type(self).__mro__) - {InstanceWeightedTrainer, Seq2SeqTrainer, Trainer}
+        return {name for owner in [self, *others] for name in vars(owner)}
 
     # A run
 
@@ -145,7 +144,7 @@ class InstanceWeightedTrainer(Trainer):
             self._resumed_from,
             self._keeper.keep_traces,
             self._parents_loss if has_parent else None,
-            self._overridden("training_step", "_prepare_inputs", "compute_loss"),
+            bool(self._overridden & {"training_step", "_prepare_inputs", "compute_loss"}),
             self._skipper(training=True),
         )
         self._keeper.history, self._saved = run.history, None
@@ -225,10 +224,9 @@ class InstanceWeightedTrainer(Trainer):
         if run.parent.compute_loss is None:
             run.stepper.scorer.labels(inputs)  # an unsupported task is named before the model can crash on it
         forward = run.parent.forward(model, inputs)
-        loss, outputs = run.stepper.loss(forward), forward.outputs
-        self._own_share = loss.detach() / run.stepper.passes
-        if getattr(self, "loss_is_scaled_for_ga", None):
-            loss = loss / run.stepper.passes
+        summed = bool(getattr(self, "loss_is_scaled_for_ga", None))
+        loss, outputs = run.stepper.loss(forward, summed), forward.outputs
+        self._own_share = loss.detach() / (1 if summed else run.stepper.passes)
         if not return_outputs:
             return loss
         if isinstance(outputs, Mapping):
@@ -300,17 +298,8 @@ class InstanceWeightedTrainer(Trainer):
         model = self._plain_model
         if not self.finetuning.skip_padding or getattr(model, "skips_padding", False):
             return None
-        obstacle = needing_whole_batches(self, training)
-        for name in ("compute_loss", "_prepare_inputs", "training_step" if training else "prediction_step"):
-            if self._overridden(name):
-                obstacle = f"{type(self).__name__} has its own {name}, which may depend on the whole batch"
-
-        def tell(cause: str) -> None:
-            if cause not in self._told:
-                self._told.add(cause)
-                warn(f"Padding is not skipped, since {cause}. skip_padding=False silences this.")
-
-        return Skipper(Probe(model, self._layout, self.args, training), obstacle, tell)
+        obstacle = needing_whole_batches(self, self._overridden, training)
+        return Skipper(Probe(model, self._layout, self.args, training), obstacle, self._told)
 
     def prediction_step(
         self,

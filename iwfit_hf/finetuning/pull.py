@@ -15,6 +15,6 @@ class PredictionPull(Technique):
         """The cross-entropy against the mean probabilities, squared and rescaled. It is 0 at a row's first visit."""
         if past.mean_probs is None:
             return None
-        sharpened = past.mean_probs.square()
+        sharpened = past.mean_probs.to(answers.logits.device).square()
         targets = self.strength * sharpened / sharpened.sum(1, keepdim=True).clamp(min=1e-30)
         return -(targets * answers.logits.log_softmax(1, dtype=answers.precision)).sum(1)

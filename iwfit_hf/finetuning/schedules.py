@@ -33,8 +33,8 @@ def thawed_groups(step: int, groups: int, total: int, steps_per_epoch: int | Non
 def split_by_layer(optimizer: Optimizer, groups: LayerGroups, decay: float) -> None:
     """Split each of the optimizer's groups, keeping its settings. The top comes first, as Trainer logs that rate."""
     original, optimizer.param_groups = optimizer.param_groups, []
-    depths = {parameter: depth for depth, members in enumerate(reversed(groups.parameters)) for parameter in members}
-    for depth in range(len(groups)):
-        for group in original:  # what the optimizer trains outside the model learns with the top
-            if own := [one for one in group["params"] if depths.get(one, 0 if one.requires_grad else None) == depth]:
+    for depth, parameters in enumerate(reversed(groups.parameters)):
+        members = set(parameters)
+        for group in original:
+            if own := [parameter for parameter in group["params"] if parameter in members]:
                 optimizer.add_param_group({**group, "params": own, "lr": group["lr"] * decay**depth, "depth": depth})

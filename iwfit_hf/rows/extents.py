@@ -48,6 +48,8 @@ class Layout:
         if not isinstance(mask, Tensor) or mask.ndim not in (2, 3) or not mask.numel():
             return None
         own, decoders = self.token_inputs(batch)
+        if set(own) <= {"attention_mask", *self.label_names} or (decoders and len(batch["labels"]) != len(mask)):
+            return None
         used: Any = (mask != 0).cpu().numpy()
         for name in set(own).intersection(self.label_names):  # a target on padding counts in the stock loss
             targets = (batch[name] != IGNORE).reshape(*mask.shape, -1).any(-1).cpu().numpy()

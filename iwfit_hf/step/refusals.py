@@ -1,4 +1,4 @@
-"""Which of Trainer's set-ups must be refused, and which are inexact."""
+"""Which of Trainer's set-ups must be refused, which are inexact, and which need whole batches."""
 
 from typing import Any
 
@@ -64,7 +64,7 @@ def _sharding(trainer: Trainer) -> str | None:
     return "FSDP" if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or by_loading else None
 
 
-def needing_whole_batches(trainer: Trainer, training: bool) -> str | None:
+def needing_whole_batches(trainer: Trainer, overridden: set[str], training: bool) -> str | None:
     """What in the set-up, whatever the model, stands against running a batch in pieces."""
     args, wrappers = trainer.args, {type(module).__name__ for module in trainer.model.modules()}
     compiled = "OptimizedModule" in wrappers or trainer.accelerator.state.dynamo_plugin.backend != "NO"
@@ -73,6 +73,8 @@ def needing_whole_batches(trainer: Trainer, training: bool) -> str | None:
         "DataParallel splits the batches itself": args.n_gpu > 1,
         "torch.compile would compile anew for the pieces' shapes": compiled,
     }
+    for name in ("compute_loss", "_prepare_inputs", "training_step" if training else "prediction_step"):
+        causes[f"{type(trainer).__name__} has its own {name}, which may depend on the whole batch"] = name in overridden
     if training:
         each_pass = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") or args.ddp_static_graph
         causes |= {

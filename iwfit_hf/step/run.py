@@ -15,6 +15,9 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ..epochs import steps_per_epoch
 from ..finetuning.averaging import ParameterAverage
+from ..finetuning.config import FineTuningConfig
+from ..finetuning.freezing import frozen
+from ..finetuning.groups import find_layer_groups
 from ..finetuning.pull import PredictionPull
 from ..finetuning.technique import Technique
 from ..finetuning.unfreezing import GradualUnfreezing
@@ -29,6 +32,7 @@ from ..rows.tagging import Tags
 from ..rows.training_set import Rows, TrainingSet
 from ..tensors import each_field
 from ..weighting import advice
+from ..weighting.config import WeightingConfig
 from ..weighting.weigher import Weigher
 from . import refusals, scoring
 from .alarms import Alarms
@@ -43,13 +47,17 @@ FIRST_STEPS = 2  # in which every check is read at once
 PATIENCE = 20  # steps without any weight, after which the user is told
 
 
-def _techniques(trainer: Any, model: nn.Module, checkpoint: str | None) -> Iterator[Technique]:
+def _techniques(
+    model: nn.Module, finetuning: FineTuningConfig, weighting: WeightingConfig, checkpoint: str | None
+) -> Iterator[Technique]:
     stored = Path(checkpoint, PRIVATE_FOLDER) if checkpoint else None
-    yield ParameterAverage(model, trainer.finetuning.average_parameters, stored)
-    if trainer.finetuning.gradual_unfreezing:
-        yield GradualUnfreezing(trainer.layer_groups())
-    if trainer.weighting.prediction_pull:
-        yield PredictionPull(trainer.weighting.prediction_pull)
+    yield ParameterAverage(model, finetuning.average_parameters, stored)
+    if finetuning.gradual_unfreezing:
+        with frozen(model, finetuning.freeze):
+            groups = find_layer_groups(model, finetuning.layer_groups)
+        yield GradualUnfreezing(groups)
+    if weighting.prediction_pull:
+        yield PredictionPull(weighting.prediction_pull)
 
 
 def _chosen(rows: Sequence[Rows], places: np.ndarray) -> Rows:
@@ -79,7 +87,12 @@ class Run(TrainerCallback):
             advice.refuse_on_streams(config, isinstance(self.data.dataset, Sized))
         self.history = self._open_history(keep_traces)
         self.history.table.to(args.device)
-        self.techniques = list(_techniques(trainer, model, checkpoint))
+        self.skipper, self.is_cut, self.grouped = skipper, False, model
+        if "global_step" in self.history.notes and "may_cut" not in self.history.notes:
+            self._go_on_as_the_first_release(model, bare)
+        else:
+            self.history.notes["may_cut"] = True
+        self.techniques = list(_techniques(self.grouped, self.finetuning, config, checkpoint))
 
         self.alarms = Alarms()
         rounding = scoring.autocast_rounding(args.device, trainer.accelerator.mixed_precision)
@@ -102,11 +115,14 @@ class Run(TrainerCallback):
         for part in self.stateful:
             part.load_state_dict(self.history.notes)
         self.steps = self.batches_left = 0
-        self.skipper, self.is_cut = skipper, False
-        if skipper and "global_step" in self.history.notes and "may_cut" not in self.history.notes:
-            skipper.obstacle = "the checkpoint is from a release that ran whole batches, and dropout would differ"
-        else:
-            self.history.notes["may_cut"] = True
+
+    def _go_on_as_the_first_release(self, model: nn.Module, bare: nn.Module) -> None:
+        """Its checkpoints resume to the parameters that it would have reached."""
+        self.grouped = bare
+        if self.skipper:
+            self.skipper.obstacle = "the checkpoint's run had whole batches, and pieces would change its dropout"
+        if self.finetuning.layerwise_lr_decay and len(list(model.parameters())) > len(list(bare.parameters())):
+            warn("The checkpoint's optimizer lacks the PEFT prompt, which stays untrained. Start anew to train it.")
 
     def _label_names(self) -> Mapping[int, str]:
         return getattr(self.model_config, "id2label", None) or {}

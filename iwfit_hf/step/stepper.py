@@ -43,7 +43,7 @@ class _Weighed:
 
     past: Past
     coefficients: Tensor
-    offset: Tensor | float
+    offset: Tensor
 
 
 @dataclass
@@ -77,8 +77,8 @@ class Stepper:
         self.waiting, self.passes = deque(pieces), len(pieces)
         self._accumulating, self._schedule = accumulating, (epoch, num_epochs)
 
-    def loss(self, forward: Forward) -> Tensor:
-        """The loss of the next piece. The step descends the mean of its pieces' losses."""
+    def loss(self, forward: Forward, summed: bool) -> Tensor:
+        """The loss of the next piece. The step descends the mean of its pieces' losses, or their sum if `summed`."""
         rows = self.waiting[0].rows
         answers = self.scorer.answers(forward.inputs, forward.outputs, len(rows.slots))
         own = loss_and_logits(forward.outputs)[0] if forward.declared is None else None
@@ -97,9 +97,11 @@ class Stepper:
         if self._weighed is None:
             seen = self._weigh(rows, slots, answers, scores, past, descended.detach())
             self._weighed = _Weighed(past, *self._normalise(seen))
-        share = (descended * self._weighed.coefficients.to(descended)).sum() + self._weighed.offset
-        loss = share.to(descended) * self.passes * extra.factor
-        return loss if extra.term is None else loss + extra.term
+        share = (descended * self._weighed.coefficients.to(descended)).sum() + self._weighed.offset.to(descended)
+        loss = share * self.passes * extra.factor
+        loss = loss if extra.term is None else loss + extra.term
+        # A parent class that asks for the sum, and has scaled the loss, has divided it by the passes itself.
+        return loss / torch.where(torch.as_tensor(extra.factor) == 1, self.passes, 1) if summed else loss
 
     def obstruct(self, condition: Tensor, cause: str) -> None:
         """Note that the gradients hold an unweighted term, which a rescaling would distort."""
@@ -140,7 +142,7 @@ class Stepper:
             self.alarms.check("labels", ((slots + 1) * changed).max(), relabelled)
 
     @torch.no_grad()
-    def _normalise(self, seen: Seen) -> tuple[Tensor, Tensor | float]:
+    def _normalise(self, seen: Seen) -> tuple[Tensor, Tensor]:
         """The coefficients of the rows' losses, and a constant for the log."""
         normaliser, last = self.normaliser, len(self.waiting) == 1
         # Processes may have different numbers of pieces, so they meet only at the first and the last.
@@ -161,7 +163,7 @@ class Stepper:
         coefficients = seen.shares * self.exchange.processes / normaliser.divisor
         self._reported = self._reported + coefficients @ seen.descended
         if not last:
-            return coefficients, 0.0
+            return coefficients, coefficients.new_zeros(())
         # With it, the values that Trainer adds up for its log come to the whole step's loss, in each process.
         whole = everyone.shares @ everyone.descended / normaliser.divisor
         offset, self._reported = whole - self._reported, whole

@@ -44,6 +44,19 @@ def test_a_parent_that_scales_the_loss_scales_the_weighted_one(tmp_path):
     assert_same_parameters(halved, reference(bert(), rows())[0])
 
 
+@pytest.mark.parametrize("divides", [False, True])
+def test_a_parent_may_say_that_its_loss_is_scaled_for_accumulation(divides, tmp_path):
+    if not hasattr(tf.Trainer, "loss_is_scaled_for_ga"):
+        pytest.skip("this transformers has no such setting")
+
+    def scaled(model, inputs, stock):
+        loss, outputs = stock()
+        return loss / 2 if divides else loss, outputs
+
+    cls = type("Scaled", (both(scaled),), {"loss_is_scaled_for_ga": True})
+    assert_same_parameters(fit(tmp_path, data=rows(16), cls=cls, batch=4, accumulate=2), reference(bert(), rows(16))[0])
+
+
 def test_smoothing_is_applied_once(tmp_path):
     class Smoothing(InstanceWeightedTrainer):
         def compute_loss(self, model, inputs, *args, **kwargs):

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from iwfit_hf import FineTuningConfig, InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer, WeightingConfig
+from iwfit_hf import FineTuningConfig, InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer, LossHistory, WeightingConfig
 from iwfit_hf.step.padding import planning
 
 from tests import tiny
@@ -174,6 +174,24 @@ def test_a_resume_is_exact_with_dropout(tmp_path):
     options = {"data": ragged(20, 48), "data_collator": pad, "save_strategy": "steps", "save_steps": 4}
     whole = fit(tmp_path, bert(dropout=0.2), **options)
     assert_same_run(fit(tmp_path, bert(dropout=0.2), resume=str(tmp_path / "checkpoint-4"), **options), whole)
+
+
+def test_a_checkpoint_of_the_first_release_goes_on_with_whole_batches(tmp_path):
+    options = {"data": ragged(20, 48), "data_collator": pad, "save_strategy": "steps", "save_steps": 4}
+    whole = fit(tmp_path, bert(dropout=0.2), finetuning=WHOLE, **options)
+    history = LossHistory.load(tmp_path / "checkpoint-4")
+    del history.notes["may_cut"]
+    history.save(tmp_path / "checkpoint-4")
+    for step in (4, 8):  # the second is written by the first resume
+        checkpoint = str(tmp_path / f"checkpoint-{step}")
+        assert_same_run(fit(tmp_path, bert(dropout=0.2), resume=checkpoint, warns="had whole batches", **options), whole)
+
+
+def test_the_trial_leaves_no_gradient_in_a_model_with_a_patched_forward(tmp_path):
+    own = (model := bert()).forward
+    model.forward = lambda input_ids, attention_mask, labels: own(input_ids, attention_mask, labels=labels)
+    options = {"data": ragged(20, 48), "data_collator": pad, "learning_rate": 0.05}
+    assert_same_run(fit(tmp_path, model, **options), fit(tmp_path, bert(), finetuning=WHOLE, **options))
 
 
 def test_generation_is_left_to_trainer(tmp_path):

@@ -75,7 +75,9 @@ class Probe:
         """Raises `Inexact` unless some rows give the same alone and unpadded as together and padded."""
         rows = _chosen_rows(window, thorough)
         own = [[int(axis.lengths[row]) for axis in window.axes] for row in rows]
+        gradients = {one: one.grad for one in self.model.parameters()}
         try:
+            self.model.zero_grad()
             with same_random_state(self.args.device), torch.set_grad_enabled(thorough and self.training):
                 if self._agree(window, rows, own):
                     return
@@ -84,6 +86,9 @@ class Probe:
             raise
         except Exception as error:  # whatever a model may raise, it can still run whole batches
             raise Inexact(f"a trial on a few rows failed with {type(error).__name__}: {str(error)[:200]}") from error
+        finally:  # a `forward` that was patched with a closure leads from the copy back to the model
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
         if mixes:
             raise Inexact("a row's result depends on the other rows, as under batch norm, or on noise besides dropout")
         side = ", which is on the left. Padding on the right may help" if window.axes[0].left else ""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...messages import warn
 from ...tasks.base import IGNORE
 from ...tensors import on_device
 from .cutting import Inexact, Window, within
@@ -24,9 +25,9 @@ class Cut:
 class Skipper:
     """Serves one run of training, or one evaluation."""
 
-    def __init__(self, probe: Probe, obstacle: str | None, tell: Callable[[str], None]) -> None:
-        """`obstacle` is a reason for whole batches that is known already. `tell` gets it once padding is met."""
-        self.probe, self.obstacle, self.tell, self.layout = probe, obstacle, tell, probe.scorer.layout
+    def __init__(self, probe: Probe, obstacle: str | None, told: set[str]) -> None:
+        """`obstacle` is a reason for whole batches that is known already. Each is `told` once, when padding is met."""
+        self.probe, self.obstacle, self.told, self.layout = probe, obstacle, told, probe.scorer.layout
         self.costs = Costs.of(probe.model, probe.args.device, probe.training)
         self._tried: dict[tuple, tuple[int, int]] = {}  # for each kind of batch, the narrowest and the widest
 
@@ -62,7 +63,9 @@ class Skipper:
             return [Cut(rows, window.take(rows, own)) for rows, own in zip(groups, widths)] or None
         except Inexact as cause:
             self.obstacle = str(cause)
-            self.tell(self.obstacle)
+            if self.obstacle not in self.told:
+                self.told.add(self.obstacle)
+                warn(f"Padding is not skipped, since {cause}. FineTuningConfig(skip_padding=False) silences this.")
             return None
 
     def _try(self, window: Window, narrowest: int, widest: int) -> None:
