@@ -66,13 +66,17 @@ def speeds(folder: str) -> dict[str, Callable[[], Any]]:
 
     def keener(share: float) -> dict:
         """With a pass taken to cost that share of what is assumed. This is for setting `planning.ACCELERATOR`."""
-        with mock.patch.object(planning, "ACCELERATOR", replace(own := planning.ACCELERATOR, module=own.module * share)):
+        with mock.patch.object(
+            planning, "ACCELERATOR", replace(own := planning.ACCELERATOR, module=own.module * share)
+        ):
             return Race(bert(True), uncut, pad, settings=BF16).training(ROUNDS, stock=STOCK, ours=OURS)
 
     def word_model(kind: str, form: Callable) -> dict:
         config = getattr(iwfit_hf, f"{kind}Config")(num_labels=5)
         model = tf.AutoModelForSequenceClassification.from_config(config)
-        return Race(model, uncut, pad, settings=BF16).training(ROUNDS, stock=STOCK | {"model": Plain(model, form)}, ours=OURS)
+        return Race(model, uncut, pad, settings=BF16).training(
+            ROUNDS, stock=STOCK | {"model": Plain(model, form)}, ours=OURS
+        )
 
     def causal() -> dict:
         sizes = {"hidden_size": 896, "num_hidden_layers": 4} if REAL else {"hidden_size": 28, "num_hidden_layers": 1}

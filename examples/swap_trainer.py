@@ -25,7 +25,9 @@ train = Dataset.from_list(rows).map(lambda row: tokenizer(row["text"], truncatio
 def fit(trainer_class, **options):
     set_seed(0)
     # Without dropout, so that the two models can be compared.
-    model = AutoModelForSequenceClassification.from_pretrained(name, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
+    model = AutoModelForSequenceClassification.from_pretrained(
+        name, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+    )
     args = TrainingArguments("outputs/swap", per_device_train_batch_size=32, learning_rate=5e-4, save_strategy="no")
     trainer = trainer_class(model=model, args=args, train_dataset=train, processing_class=tokenizer, **options)
     start = time.perf_counter()
@@ -37,7 +39,9 @@ stock, stock_seconds = fit(Trainer)
 ours, seconds = fit(InstanceWeightedTrainer, weighting="uniform")  # leave `weighting` out for IW-Fit
 difference = abs(stock.predict(train).predictions - ours.predict(train).predictions).max()
 
-print(f"\nTrainer took {stock_seconds:.1f} s and the swap {seconds:.1f} s: {stock_seconds / seconds:.1f} times as fast.")
+print(
+    f"\nTrainer took {stock_seconds:.1f} s and the swap {seconds:.1f} s: {stock_seconds / seconds:.1f} times as fast."
+)
 print(f"The two models' logits differ by at most {difference:.0e}. These rows had the highest losses:")
 for row in ours.loss_history.to_dataset().sort("mean_loss", reverse=True).select(range(3)):
     print(f"  {row['mean_loss']:.2f}  label {rows[row['id']]['label']}  {rows[row['id']]['text'][:60]}")

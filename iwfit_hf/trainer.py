@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import datasets
 import torch
@@ -17,6 +17,7 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import TrainOutput, unwrap_peft_model
 
 from .card import extend_card
+from .finetuning import recipe
 from .finetuning.config import FineTuningConfig
 from .finetuning.freezing import frozen
 from .finetuning.groups import LayerGroups, find_layer_groups
@@ -24,6 +25,7 @@ from .finetuning.schedules import SlantedTriangle, split_by_layer
 from .history.callback import LossHistoryCallback
 from .history.history import LossHistory
 from .history.resuming import last_complete_checkpoint
+from .messages import say
 from .rows import sharing, tagging
 from .rows.extents import Layout
 from .step.padding.probe import Probe
@@ -51,7 +53,7 @@ class InstanceWeightedTrainer(Trainer):
 
     Args:
         weighting: A rule's name, a custom rule, or a `WeightingConfig`.
-        finetuning: A `FineTuningConfig`, for ULMFiT's techniques, freezing, averaging, and skipping padding.
+        finetuning: A `FineTuningConfig`, or `"recommended"` for the best one that was measured for this kind of model.
 
     Example:
         trainer = InstanceWeightedTrainer(model=model, args=args, train_dataset=train, processing_class=tokenizer)
@@ -65,14 +67,17 @@ class InstanceWeightedTrainer(Trainer):
         self,
         *args: Any,
         weighting: str | Rule | WeightingConfig = "soft_mixing",
-        finetuning: FineTuningConfig | None = None,
+        finetuning: FineTuningConfig | Literal["recommended"] | None = None,
         **kwargs: Any,
     ) -> None:
         self.weighting = weighting if isinstance(weighting, WeightingConfig) else WeightingConfig(weighting)
-        self.finetuning = FineTuningConfig() if finetuning is None else finetuning
-        if not isinstance(self.finetuning, FineTuningConfig):
-            raise TypeError(f"finetuning={finetuning!r} must be a FineTuningConfig or None.")
+        if not isinstance(finetuning, FineTuningConfig) and finetuning not in (None, "recommended"):
+            raise TypeError(f'finetuning={finetuning!r} must be a FineTuningConfig, "recommended" or None.')
+        self.finetuning = finetuning if isinstance(finetuning, FineTuningConfig) else FineTuningConfig()
         super().__init__(*args, **kwargs)
+        if finetuning == "recommended":
+            self.finetuning = recipe.recommended(recipe.is_word_model(getattr(self._plain_model, "config", None)))
+            say(recipe.describe(self.finetuning))
         refuse_unsupported(self, self.finetuning)
         # Trainer takes **kwargs in `forward` as a sign that the loss is already scaled for accumulation.
         self.model_accepts_loss_kwargs = False
@@ -235,22 +240,35 @@ class InstanceWeightedTrainer(Trainer):
         return loss, (loss, *outputs[1:])
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        run, self._own_share = self._run, None
-        if run and run.is_cut and run.stepper.waiting:
-            share = torch.zeros((), device=self.args.device)
-            if run.batches_left > 1:
-                return share
-            with _replaced(self, "current_gradient_accumulation_steps", run.stepper.passes):
-                while len(run.stepper.waiting) > 1:
-                    with self.accelerator.no_sync(model):
-                        share += super().training_step(model, run.stepper.waiting[0].inputs, num_items_in_batch)
-                    run.stepper.close_piece()
-                return share + super().training_step(model, run.stepper.waiting[0].inputs, num_items_in_batch)
-        share = super().training_step(model, inputs, num_items_in_batch)
-        if run and run.subclassed and self._own_share is not None:
-            added = ~share.isclose(self._own_share.to(share), equal_nan=True)
-            run.stepper.obstruct(added, "The subclass's compute_loss adds a term that shares the gradients")
-        return share
+        run = self._run
+        if run is None or not run.stepper.waiting:
+            return super().training_step(model, inputs, num_items_in_batch)
+        if not run.is_cut:
+            return self._descend(model, inputs, num_items_in_batch)
+        share = torch.zeros((), device=self.args.device)
+        if run.batches_left > 1:
+            return share
+        while len(run.stepper.waiting) > 1:
+            with self.accelerator.no_sync(model):
+                share += self._descend(model, run.stepper.waiting[0].inputs, num_items_in_batch)
+            run.stepper.close_piece()
+        return share + self._descend(model, run.stepper.waiting[0].inputs, num_items_in_batch)
+
+    def _descend(self, model: nn.Module, inputs: Mapping[str, Any], num_items_in_batch: Any) -> Tensor:
+        """Run one piece's passes, and return its share of the step's loss."""
+        run, shares = self._running(), []
+        for number in range(repeats := run.stepper.repeats):
+            self._own_share = None
+            with (
+                _replaced(self, "current_gradient_accumulation_steps", run.stepper.passes),
+                self.accelerator.no_sync(model) if number + 1 < repeats else nullcontext(),
+                run.around_pass(number, inputs),
+            ):
+                shares.append(super().training_step(model, inputs, num_items_in_batch))
+            if run.subclassed and self._own_share is not None:
+                added = ~shares[-1].isclose(self._own_share.to(shares[-1]), equal_nan=True)
+                run.stepper.obstruct(added, "The subclass's compute_loss adds a term that shares the gradients")
+        return shares[0] * repeats
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._run and "loss" in logs:

@@ -50,6 +50,8 @@ def cases(processes):
         "averaged": {"data": data, "batch": own, "eval_dataset": rows(16), **ROBUST, **SHUFFLED, **SAVING, **BEST},
         "pieces": {"model": bert(max_position_embeddings=64), "batch": own, **uneven},
         "accumulated_pieces": {"model": bert(max_position_embeddings=64), **cut, **uneven},
+        "adversarial": {"model": bert(max_position_embeddings=64), **cut, **uneven}
+        | {"finetuning": FineTuningConfig(skip_padding=processes > 1, adversarial=0.05), "learning_rate": 0.05},
         "finetuning": {
             "data": data,
             "finetuning": FineTuningConfig(0.5, True, True),

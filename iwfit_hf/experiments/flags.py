@@ -8,6 +8,7 @@ from typing import Any
 from transformers.hf_argparser import string_to_bool
 
 from ..data.options import ReadOptions
+from ..finetuning import recipe
 from ..finetuning.config import FineTuningConfig
 from ..weighting.config import WeightingConfig
 from ..weighting.rules import RULES
@@ -77,6 +78,8 @@ def add_target(parser: ArgumentParser) -> None:
     add("--id_column", help="a column of ids for the loss history")
 
     group = parser.add_argument_group("fine-tuning")
+    group.add_argument("--finetuning", choices=["recommended"], help="the best measured defaults for the flags below")
+    group.add_argument("--adversarial", type=float, default=0.0, help="the radius of a second, perturbed pass")
     group.add_argument("--layerwise_lr_decay", type=float, help="each lower group's share of the rate above")
     add_switch(group, "slanted_triangular", "ULMFiT's schedule")
     add_switch(group, "gradual_unfreezing", "thaw the layer groups from the top")
@@ -115,6 +118,11 @@ def _class_weights(words: list[str] | None) -> Any:
 def weighting_config(flags: Namespace) -> WeightingConfig:
     given: dict[str, Any] = {field.name: getattr(flags, field.name) for field in fields(WeightingConfig)}
     return WeightingConfig(**given | {"class_weights": _class_weights(flags.class_weights)})
+
+
+def recipe_defaults(given: Namespace, word_model: bool) -> dict[str, Any]:
+    """As defaults, the recipe's fields give way to single flags."""
+    return recipe.changed_fields(recipe.recommended(word_model)) if given.finetuning else {}
 
 
 def finetuning_config(flags: Namespace) -> FineTuningConfig:

@@ -13,6 +13,7 @@ import datasets
 import torch
 from transformers import HfArgumentParser, Trainer, TrainingArguments, set_seed
 
+from ..finetuning.recipe import describe
 from ..history.resuming import last_complete_checkpoint
 from ..messages import plain_errors, plain_warnings, say
 from ..report.rows import predict_in_order, save_rows
@@ -158,7 +159,7 @@ class Job:
         self._known_labels = list(self.model.config.id2label.values())
         self.model.config.iwfit_columns = self._target.columns  # for `iwfit predict`
         self._test_rows = encode(self._target.splits["test"], self.tokenizer, label_ids, {})
-        say(f"Fine-tuning with the rule {self.weighting.rule_name}")
+        say(f"{describe(self.finetuning)} and the rule {self.weighting.rule_name}")
         return self._trainer_arguments(self.args, self._target.splits, label_ids, self._target.carried)
 
     @property

@@ -11,7 +11,13 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import Dataset
-from transformers import Trainer, TrainingArguments, default_data_collator
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    DataCollatorForLanguageModeling,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 
 from ..finetuning.groups import find_layer_groups
 from ..finetuning.schedules import slanted_triangle, split_by_layer
@@ -20,14 +26,18 @@ from ..models import AWDLSTMForCausalLM
 WINDOW = 70
 
 
+def is_masked(config: Any) -> bool:
+    """Whether the model reads in both directions, as BERT does, and so learns by filling in masked tokens."""
+    decodes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not decodes
+
+
 def token_stream(tokenizer: Any, texts: Sequence[str]) -> np.ndarray:
     """All the texts end to end, uncut, each closed by the end-of-text token."""
-    parts = []
+    parts, end = [], tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
     for start in range(0, len(texts), 1000):
         for ids in tokenizer(list(texts[start : start + 1000]), verbose=False)["input_ids"]:
-            parts.append(
-                np.array(ids if ids[-1:] == [tokenizer.eos_token_id] else [*ids, tokenizer.eos_token_id], np.int32)
-            )
+            parts.append(np.array(ids if ids[-1:] == [end] else [*ids, end], np.int32))
     return np.concatenate(parts)
 
 
@@ -120,9 +130,8 @@ def train_language_model(
     if decay:
         split_by_layer(optimizer, find_layer_groups(model), decay)
     schedule = LambdaLR(optimizer, partial(slanted_triangle, total=math.ceil(args.num_train_epochs * lanes.windows)))
-    trainer = Trainer(
-        model, args, default_data_collator, lanes, validation, tokenizer, optimizers=(optimizer, schedule)
-    )
+    collator = DataCollatorForLanguageModeling(tokenizer) if is_masked(model.config) else default_data_collator
+    trainer = Trainer(model, args, collator, lanes, validation, tokenizer, optimizers=(optimizer, schedule))
     trainer.model_accepts_loss_kwargs = False  # GPT-2's first position would count among the targets
     with carried_state(model) if recurrent else nullcontext():
         metrics = trainer.train().metrics

@@ -13,7 +13,7 @@ from ..messages import refuse_newer_format, say
 
 FORMAT_VERSION = 1
 FILE_NAME = "all_results.json"
-MANY_SUSPECTS = 0.1  # docs/wrong-labels.md has the shares on clean and on flipped data
+MANY_SUSPECTS = 0.1  # docs/recipe.md has the shares on clean and on flipped data
 
 
 def write_results(folder: Path, results: dict[str, Any]) -> None:
@@ -62,8 +62,7 @@ def summarise(results: dict[str, Any], folder: Path) -> None:
     say(f"Its rows:   iwfit report {shlex.quote(str(folder))}")
     if (share := results["suspect_label_share"]) >= MANY_SUSPECTS:
         say(f"\nThe history suggests many wrong labels, or very hard rows: {share:.0%} fit worse than a guess.")
-        say("The report lists them first. Against wrong labels, try --rule uniform --prediction_pull 2, or, where a")
-        say("class is rare, --rule noise_robust. Add --average_parameters to either.")
+        say("The report lists them first. Against wrong labels, train with --finetuning recommended.")
     rows, f1 = results["test_samples"], results["test_macro_f1"]
     say(f"\nOn {rows:,} test rows, macro F1 is {f1:.3f}. Accuracy, with its 95% interval:")
     for title, key in [("before fine-tuning", "test_accuracy_before"), ("after fine-tuning", "test_accuracy")]:

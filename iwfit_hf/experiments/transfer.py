@@ -16,6 +16,7 @@ from ..data.splits import complete_splits, sample
 from ..data.synthetic import write_sample
 from ..finetuning.freezing import frozen
 from ..finetuning.groups import find_layer_groups
+from ..finetuning.recipe import is_word_model
 from ..messages import say
 from ..models import LSTMConfig, TextCNNConfig
 from ..models.packing import POOLINGS
@@ -59,12 +60,11 @@ class TransferJob(Job):
     @classmethod
     def _defaults(cls, given: Namespace) -> dict[str, Any]:
         name = given.model_name_or_path
-        ours = name in WORD_MODELS or backbones.open_config(name, given.trust_remote_code).model_type.startswith(
-            "iwfit"
-        )
+        ours = name in WORD_MODELS or is_word_model(backbones.open_config(name, given.trust_remote_code))
+        defaults = (PAPER_DEFAULTS if ours else TRANSFORMER_DEFAULTS) | flag_groups.recipe_defaults(given, ours)
         if name == "lstm":  # which learns more slowly than the CNN
-            return PAPER_DEFAULTS | {"source_epochs": 4.0}
-        return PAPER_DEFAULTS if ours else TRANSFORMER_DEFAULTS
+            return defaults | {"source_epochs": 4.0}
+        return defaults
 
     def _prepare(self) -> None:
         flags = self._flags
@@ -117,7 +117,7 @@ class TransferJob(Job):
             self.model = backbones.open_classifier(name, self.tokenizer, flags.trust_remote_code)
             if backbones.is_classifier(config):
                 self._known_labels = [config.id2label[row] for row in range(config.num_labels)]
-            self._plain_adam = config.model_type.startswith("iwfit")
+            self._plain_adam = is_word_model(config)
             return
         texts = chain.from_iterable(all_texts(data["train"]) for data in (self._source, self._target.splits) if data)
         self.tokenizer = train_word_tokenizer(texts)

@@ -7,7 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, HfArgumentParser, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    HfArgumentParser,
+    set_seed,
+)
 
 from ..data.loading import load_corpus
 from ..finetuning.freezing import frozen
@@ -20,7 +26,7 @@ from . import backbones
 from . import flags as flag_groups
 from .encoding import all_texts
 from .job import Job
-from .language_modelling import grow_embedding, start_from_unigram, token_stream, train_language_model
+from .language_modelling import grow_embedding, is_masked, start_from_unigram, token_stream, train_language_model
 
 SIZES: dict[str, dict[str, int]] = {
     "small": {"vocab_size": 8000, "embedding_size": 96, "hidden_size": 128},
@@ -92,7 +98,7 @@ class ULMFiTJob(Job):
         group = parser.add_argument_group("the language model")
         add = group.add_argument
         add("--general", help="a corpus for stage one: a file, folder or Hub data set")
-        add("--model_name_or_path", help="in place of --general: a saved stage, or a Hub causal language model")
+        add("--model_name_or_path", help="in place of --general: a saved stage, or a Hub language model")
         add("--size", choices=list(SIZES), default="small", help="the size of a new model, and the defaults for it")
         add("--general_epochs", type=flag_groups.epochs, help="of stage one")
         add("--general_learning_rate", type=float, help="the peak of stage one")
@@ -109,7 +115,7 @@ class ULMFiTJob(Job):
     def _defaults(cls, given: Namespace) -> dict[str, Any]:
         name = _starting_model(given)
         ours = not name or isinstance(backbones.open_config(name, given.trust_remote_code), AWDLSTMConfig)
-        return COMMON | DEFAULTS[given.size if ours else "transformer"]
+        return COMMON | DEFAULTS[given.size if ours else "transformer"] | flag_groups.recipe_defaults(given, ours)
 
     def _prepare(self) -> None:
         flags = self._flags
@@ -158,15 +164,20 @@ class ULMFiTJob(Job):
             raise ValueError(f"--bidirectional needs a backward model in {names[1]}. Train both with --general.")
         self.tokenizer = backbones.open_tokenizer(name, config, flags.max_seq_length, flags.trust_remote_code)
         options = {"trust_remote_code": flags.trust_remote_code, "dtype": "float32"}
-        return [AutoModelForCausalLM.from_pretrained(one, **options) for one in names]
+        kind = AutoModelForMaskedLM if is_masked(config) else AutoModelForCausalLM
+        return [kind.from_pretrained(one, **options) for one in names]
 
     def _classifier(self, language_model: Any) -> Any:
         config = copy.deepcopy(language_model.config)
         config.pad_token_id = self.tokenizer.pad_token_id
         if isinstance(config, AWDLSTMConfig):
             config.dropout_multiplier = self._flags.dropout_multiplier
-        model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=self._flags.trust_remote_code)
-        model.base_model.load_state_dict(language_model.base_model.state_dict())
+        flags, masked = self._flags, is_masked(config)
+        if masked:  # for the pooler, which the language model lacks
+            model = backbones.open_classifier(flags.model_name_or_path, self.tokenizer, flags.trust_remote_code)
+        else:
+            model = AutoModelForSequenceClassification.from_config(config, trust_remote_code=flags.trust_remote_code)
+        model.base_model.load_state_dict(language_model.base_model.state_dict(), strict=not masked)
         return model
 
     def _language_stage(

@@ -1,4 +1,4 @@
-"""The settings of ULMFiT's techniques, of freezing, of averaging and of skipping padding."""
+"""The settings of fine-tuning, apart from the rows' weights."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ class FineTuningConfig:
         freeze: Keep the `"embedding"`, or the whole `"encoder"` with it, fixed for the run.
         average_parameters: Evaluate and save a moving average of the parameters, and end training with it.
         skip_padding: Do no work on padding, in training and in evaluation, wherever that leaves the result unchanged.
+        adversarial: Run each row a second time, with its embeddings moved by this share of their norm in the
+            direction that raises its loss, and descend the mean of both losses. It doubles the work of a step.
     """
 
     layerwise_lr_decay: float | None = None
@@ -27,11 +29,15 @@ class FineTuningConfig:
     freeze: str | None = None
     average_parameters: bool = False
     skip_padding: bool = True
+    adversarial: float = 0.0
 
     def __post_init__(self) -> None:
         decay, groups = self.layerwise_lr_decay, self.layer_groups
         if decay is not None and not (isinstance(decay, Real) and 0 < float(decay) <= 1):
             raise ValueError(f"layerwise_lr_decay={decay!r} must be above 0 and at most 1. ULMFiT's is 1/2.6.")
+        radius = self.adversarial
+        if isinstance(radius, bool) or not (isinstance(radius, Real) and 0 <= float(radius) < 1):
+            raise ValueError(f"adversarial={radius!r} must be a radius of at least 0 and below 1, such as 0.05.")
         if self.freeze not in (None, "embedding", "encoder"):
             raise ValueError(f'freeze={self.freeze!r} is unknown. Choose "embedding", "encoder" or None.')
         if groups is not None and (

@@ -33,12 +33,16 @@ class WordModelConfig(PreTrainedConfig):
 
 
 def neftune_alpha(embedding: nn.Module) -> float:
-    """The strength of the noise that `Trainer` has hooked on to this embedding, or 0.
-
-    The hook takes the noise's size from the shape of the embedding's output, and draws it anew for each vector. So a
-    noisy embedding must see the padded batch, and not the packed tokens or the distinct words.
-    """
+    """The strength of the noise that `Trainer` has hooked on to this embedding, or 0."""
     return getattr(embedding, "neftune_noise_alpha", 0.0) if embedding.training else 0.0
+
+
+def is_hooked(embedding: nn.Module) -> bool:
+    """Whether NEFTune or an adversarial pass moves each of the embedding's outputs by itself.
+
+    Both go by the shape of the output, so it must be that of the padded batch, not of its tokens or distinct words.
+    """
+    return bool(neftune_alpha(embedding) or getattr(embedding, "perturbed", False))
 
 
 def embed_padded(embedding: nn.Module, input_ids: Tensor) -> Tensor:
@@ -50,7 +54,7 @@ def embed_padded(embedding: nn.Module, input_ids: Tensor) -> Tensor:
 
 def embed_packed(embedding: nn.Module, input_ids: Tensor, packing: Packing) -> Tensor:
     """One vector for each packed token."""
-    if neftune_alpha(embedding):
+    if is_hooked(embedding):
         return packing.pack(embed_padded(embedding, input_ids))
     return embedding(packing.pack(input_ids).long()[None])[0]
 

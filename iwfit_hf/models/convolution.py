@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from .base import embed_padded, neftune_alpha
+from .base import embed_padded, is_hooked
 
 
 class _BestWindow(torch.autograd.Function):
@@ -60,7 +60,7 @@ def _pool_whole_row(row: Tensor) -> tuple[Tensor, Tensor]:
 
 def best_windows(embedding: nn.Module, convs: Sequence[Any], input_ids: Tensor, mask: Tensor) -> Tensor:
     """The CPU path: the rows are joined without padding."""
-    if neftune_alpha(embedding):
+    if is_hooked(embedding):
         words = embed_padded(embedding, input_ids)[mask]
         index = torch.arange(len(words))
     else:
@@ -90,7 +90,8 @@ def best_windows(embedding: nn.Module, convs: Sequence[Any], input_ids: Tensor, 
 def all_windows(embedding: nn.Module, convs: Sequence[Any], input_ids: Tensor, mask: Tensor) -> Tensor:
     """The accelerator path: a dense convolution over the padded batch."""
     mask, text_first = mask.to(input_ids.device).byte().sort(dim=1, descending=True, stable=True)
-    vectors = (embed_padded(embedding, input_ids.gather(1, text_first)) * mask[..., None]).transpose(1, 2)
+    vectors = embed_padded(embedding, input_ids)
+    vectors = (vectors.gather(1, text_first[..., None].expand_as(vectors)) * mask[..., None]).transpose(1, 2)
     vectors = F.pad(vectors, (0, 1))  # a batch of empty texts has no column
     places = torch.arange(vectors.shape[2], device=vectors.device)
     outside = places >= mask.sum(1).clamp(min=1)[:, None, None]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling, SequenceClassifierOutput
 
-from .base import ReluHead, WordModel, WordModelConfig, embed_packed, neftune_alpha
+from .base import ReluHead, WordModel, WordModelConfig, embed_packed, is_hooked
 from .packing import POOLINGS, Packing, real_tokens
 from .recurrence import run_lstm
 
@@ -44,7 +44,7 @@ class LSTMModel(WordModel):
         self, input_ids: Tensor, attention_mask: Tensor | None = None, pooled_only: bool = False, **_: Any
     ) -> BaseModelOutputWithPooling:
         packing = Packing.of(real_tokens(input_ids, attention_mask, self.config.pad_token_id), device=input_ids.device)
-        if input_ids.device.type == "cpu" and not neftune_alpha(self.embedding):
+        if input_ids.device.type == "cpu" and not is_hooked(self.embedding):
             words, index = packing.pack(input_ids).long().unique(return_inverse=True)
             vectors = self.embedding(words[None])[0]
         else:  # `unique` would wait for the device

@@ -41,6 +41,12 @@ def refuse_unsupported(trainer: Trainer, finetuning: FineTuningConfig) -> None:
         raise ValueError(f"{_sharding(trainer)} owns the parameters, so they cannot be averaged. Use DDP.")
     if finetuning.average_parameters and args.optim.startswith("schedule_free"):
         raise ValueError("A schedule-free optimizer averages the parameters itself. Turn average_parameters off.")
+    for cause, holds in _needing_one_pass(trainer).items() if finetuning.adversarial else ():
+        if holds:
+            raise ValueError(
+                f"adversarial needs a second pass over each batch, but {cause}. Use one device or plain DDP, without "
+                "that setting, or set adversarial=0."
+            )
     if finetuning.gradual_unfreezing and (args.ddp_find_unused_parameters is False or args.ddp_static_graph):
         raise ValueError(
             "gradual_unfreezing changes which parameters get a gradient. Leave ddp_find_unused_parameters and "
@@ -64,24 +70,29 @@ def _sharding(trainer: Trainer) -> str | None:
     return "FSDP" if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or by_loading else None
 
 
-def needing_whole_batches(trainer: Trainer, overridden: set[str], training: bool) -> str | None:
-    """What in the set-up, whatever the model, stands against running a batch in pieces."""
+def _needing_one_pass(trainer: Trainer, training: bool = True) -> dict[str, Any]:
+    """What stands against any further pass over a batch, each with whether it holds."""
     args, wrappers = trainer.args, {type(module).__name__ for module in trainer.model.modules()}
     compiled = "OptimizedModule" in wrappers or trainer.accelerator.state.dynamo_plugin.backend != "NO"
-    causes = {
-        f"{_sharding(trainer)} needs the same number of passes in every process": _sharding(trainer),
+    each_pass = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") or args.ddp_static_graph
+    return {
+        f"{_sharding(trainer)} schedules the passes of every process": _sharding(trainer),
         "DataParallel splits the batches itself": args.n_gpu > 1,
-        "torch.compile would compile anew for the pieces' shapes": compiled,
+        "torch.compile would compile anew for each kind of pass": compiled,
+        "the optimizer steps during each backward pass": training
+        and ("lomo" in args.optim or "layerwise" in args.optim),
+        "DDP is set to expect the same passes in every step": training and each_pass,
     }
+
+
+def needing_whole_batches(trainer: Trainer, overridden: set[str], training: bool) -> str | None:
+    """What in the set-up, whatever the model, stands against running a batch in pieces."""
+    causes = _needing_one_pass(trainer, training)
     for name in ("compute_loss", "_prepare_inputs", "training_step" if training else "prediction_step"):
-        causes[f"{type(trainer).__name__} has its own {name}, which may depend on the whole batch"] = name in overridden
-    if training:
-        each_pass = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch") or args.ddp_static_graph
-        causes |= {
-            "the optimizer steps during each backward pass": "lomo" in args.optim or "layerwise" in args.optim,
-            "DDP is set to expect the same passes in every step": each_pass,
-            "NEFTune's noise depends on the width of the batch": args.neftune_noise_alpha,
-        }
+        causes[f"{type(trainer).__name__} has its own {name}, which may depend on the whole batch"] = (
+            name in overridden
+        )
+    causes["NEFTune's noise depends on the width of the batch"] = training and trainer.args.neftune_noise_alpha
     return next(filter(causes.get, causes), None)
 
 

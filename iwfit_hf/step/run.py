@@ -14,6 +14,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_utils import unwrap_peft_model
 
 from ..epochs import steps_per_epoch
+from ..finetuning.adversarial import Adversary
 from ..finetuning.averaging import ParameterAverage
 from ..finetuning.config import FineTuningConfig
 from ..finetuning.freezing import frozen
@@ -58,6 +59,8 @@ def _techniques(
         yield GradualUnfreezing(groups)
     if weighting.prediction_pull:
         yield PredictionPull(weighting.prediction_pull)
+    if finetuning.adversarial:
+        yield Adversary(model, finetuning.adversarial)
 
 
 def _chosen(rows: Sequence[Rows], places: np.ndarray) -> Rows:
@@ -177,6 +180,13 @@ class Run(TrainerCallback):
             return replace(rows, slots=np.full(len(rows.slots), SPARE))
         self.history.table.find(gather_object(rows.names.tolist()), add=True)
         return replace(rows, slots=self.history.table.find(rows.names.tolist()))
+
+    @contextmanager
+    def around_pass(self, number: int, inputs: Mapping[str, Any]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for technique in self.techniques:
+                stack.enter_context(technique.around_pass(number, inputs))
+            yield
 
     def on_substep_end(self, *_: Any, **__: Any) -> None:
         self.batches_left -= 1

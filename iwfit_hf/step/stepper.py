@@ -65,6 +65,7 @@ class Stepper:
         self._weighed: _Weighed | None = None
         self._own: list[Seen] = []
         self.met_extra_term = False
+        self.repeats = 1 + sum(technique.extra_passes for technique in self.techniques)
         self._clear()
 
     def _clear(self) -> None:
@@ -74,11 +75,11 @@ class Stepper:
 
     def open(self, pieces: Sequence[Piece], accumulating: bool, epoch: int, num_epochs: int) -> None:
         """`accumulating` says whether Trainer made several micro-batches of the step, whatever its pieces are."""
-        self.waiting, self.passes = deque(pieces), len(pieces)
+        self.waiting, self.passes = deque(pieces), len(pieces) * self.repeats
         self._accumulating, self._schedule = accumulating, (epoch, num_epochs)
 
     def loss(self, forward: Forward, summed: bool) -> Tensor:
-        """The loss of the next piece. The step descends the mean of its pieces' losses, or their sum if `summed`."""
+        """The loss of the next piece. The step descends the mean of its passes' losses, or their sum if `summed`."""
         rows = self.waiting[0].rows
         answers = self.scorer.answers(forward.inputs, forward.outputs, len(rows.slots))
         own = loss_and_logits(forward.outputs)[0] if forward.declared is None else None
@@ -98,7 +99,7 @@ class Stepper:
             seen = self._weigh(rows, slots, answers, scores, past, descended.detach())
             self._weighed = _Weighed(past, *self._normalise(seen))
         share = (descended * self._weighed.coefficients.to(descended)).sum() + self._weighed.offset.to(descended)
-        loss = share * self.passes * extra.factor
+        loss = share * (self.passes // self.repeats) * extra.factor
         loss = loss if extra.term is None else loss + extra.term
         # A parent class that asks for the sum, and has scaled the loss, has divided it by the passes itself.
         return loss / torch.where(torch.as_tensor(extra.factor) == 1, self.passes, 1) if summed else loss

@@ -199,4 +199,4 @@ def test_the_summary_points_to_the_remedy_only_where_many_labels_are_wrong(capsy
     rows.loc[::4, "label"] = rows.label.map({"negative": "neutral", "neutral": "positive", "positive": "negative"})
     rows.to_csv("target/train.csv", index=False)
     assert run(line)["suspect_label_share"] > clean
-    assert "--rule noise_robust" in capsys.readouterr().out
+    assert "--finetuning recommended" in capsys.readouterr().out

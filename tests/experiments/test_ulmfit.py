@@ -5,13 +5,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, BertModel, BertTokenizer
 
 from iwfit_hf import AWDLSTMConfig, AWDLSTMForCausalLM, ULMFiTJob, train_word_tokenizer
 from iwfit_hf.experiments.language_modelling import Lanes, train_language_model
+from iwfit_hf.finetuning.recipe import recommended
 
 from tests.commands import run, served_accuracy
-from tests.tiny import arguments
+from tests.tiny import arguments, bert
 from tests.weighting.test_tasks import gpt2
 
 
@@ -65,6 +66,31 @@ def test_a_transformer_stands_in_for_stage_one():
     assert served_accuracy() == pytest.approx(results["test_accuracy"])
     with pytest.raises(SystemExit, match="needs a backward model"):
         run("ulmfit --model_name_or_path lm --target target --bidirectional", "other")
+
+
+def test_an_encoder_learns_by_masking_and_keeps_its_pooler():
+    words = train_word_tokenizer(pd.read_csv("target/train.csv").text, 25).get_vocab()
+    tokenizer = BertTokenizer(
+        {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
+    )
+    tokenizer.save_pretrained("lm")
+    (start := bert(BertModel, max_position_embeddings=160, vocab_size=len(tokenizer))).save_pretrained("lm")
+    job = ULMFiTJob.from_command_line(["--model_name_or_path", "lm", "--target", "target", "--output_dir", "out"])
+    job.pretrain()
+    tuned = AutoModelForMaskedLM.from_pretrained("out/_stages/target")
+    assert tuned.config.architectures == ["BertForMaskedLM"]
+    ours, theirs, first = (one.get_input_embeddings().weight for one in (job.model, tuned, start))
+    assert torch.equal(ours, theirs)
+    assert not torch.equal(ours, first)
+    assert torch.equal(job.model.bert.pooler.dense.weight, start.pooler.dense.weight)
+
+
+def test_single_flags_override_the_recipe():
+    def config(flags):
+        return ULMFiTJob.from_command_line(f"--target target --finetuning recommended {flags}".split()).finetuning
+
+    assert config("").adversarial == recommended(word_model=True).adversarial
+    assert config("--adversarial 0.01").adversarial == 0.01
 
 
 def test_windows_with_carried_state_give_the_perplexity_of_whole_lanes(tmp_path):

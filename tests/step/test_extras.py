@@ -54,7 +54,9 @@ def test_a_parent_may_say_that_its_loss_is_scaled_for_accumulation(divides, tmp_
         return loss / 2 if divides else loss, outputs
 
     cls = type("Scaled", (both(scaled),), {"loss_is_scaled_for_ga": True})
-    assert_same_parameters(fit(tmp_path, data=rows(16), cls=cls, batch=4, accumulate=2), reference(bert(), rows(16))[0])
+    assert_same_parameters(
+        fit(tmp_path, data=rows(16), cls=cls, batch=4, accumulate=2), reference(bert(), rows(16))[0]
+    )
 
 
 def test_smoothing_is_applied_once(tmp_path):

@@ -42,11 +42,19 @@ class Counter(TorchFunctionMode, TrainerCallback):
             self.__exit__(None, None, None)
 
 
-class Bag(torch.nn.Embedding):
+class Bag(torch.nn.Module):
     """Hugging Face's own models read their masks."""
 
+    def __init__(self, words, classes):
+        super().__init__()
+        self.embedding = torch.nn.Embedding(words, classes)
+        self.weight = self.embedding.weight
+
+    def get_input_embeddings(self):
+        return self.embedding
+
     def forward(self, input_ids, attention_mask, labels):
-        logits = (super().forward(input_ids) * attention_mask[..., None]).sum(1)
+        logits = (self.embedding(input_ids) * attention_mask[..., None]).sum(1)
         return {"loss": F.cross_entropy(logits, labels), "logits": logits}
 
 
@@ -78,7 +86,9 @@ def test_a_steady_step_reads_nothing(rule, accumulate, tmp_path):
 
 def test_nor_does_any_other_setting(tmp_path):
     config = WeightingConfig("noise_robust", 0.1, None, (0.1, 3), 2, "w", "balanced", None, 1.0)
-    assert reads(tmp_path, weighting=config, finetuning=FineTuningConfig(average_parameters=True)) == []
+    assert (
+        reads(tmp_path, weighting=config, finetuning=FineTuningConfig(average_parameters=True, adversarial=0.1)) == []
+    )
 
 
 @pytest.mark.parametrize("options", [{"kind": Routed}, {"cls": Penalising}])

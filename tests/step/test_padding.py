@@ -13,7 +13,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from iwfit_hf import FineTuningConfig, InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer, LossHistory, WeightingConfig
+from iwfit_hf import (
+    FineTuningConfig,
+    InstanceWeightedSeq2SeqTrainer,
+    InstanceWeightedTrainer,
+    LossHistory,
+    WeightingConfig,
+)
 from iwfit_hf.step.padding import planning
 
 from tests import tiny
@@ -184,7 +190,9 @@ def test_a_checkpoint_of_the_first_release_goes_on_with_whole_batches(tmp_path):
     history.save(tmp_path / "checkpoint-4")
     for step in (4, 8):  # the second is written by the first resume
         checkpoint = str(tmp_path / f"checkpoint-{step}")
-        assert_same_run(fit(tmp_path, bert(dropout=0.2), resume=checkpoint, warns="had whole batches", **options), whole)
+        assert_same_run(
+            fit(tmp_path, bert(dropout=0.2), resume=checkpoint, warns="had whole batches", **options), whole
+        )
 
 
 def test_the_trial_leaves_no_gradient_in_a_model_with_a_patched_forward(tmp_path):

@@ -29,6 +29,7 @@ _NO_EFFECT = STUDY_FLAGS | {
         "load_best_model_at_end",
     ),
     *("hub_strategy", "hub_token", "use_cpu", "dataloader_pin_memory", "dataloader_num_workers"),
+    "finetuning",  # which has its effect through other flags
 }
 _FINE_TUNING_ONLY = {
     *_names(compare_flags.add_run_flags),

@@ -22,6 +22,7 @@ class Scorer(TrainerCallback):
         self.best_score, self.best_place = -np.inf, 0
         self.best_parameters: dict[str, torch.Tensor] = {}
         self.correct: dict[int, np.ndarray] = {}
+        self.macro_f1: dict[int, float] = {}
         self.seconds = 0.0
 
     def _score(self, place: int) -> np.ndarray:
@@ -30,6 +31,7 @@ class Scorer(TrainerCallback):
             with torch.random.fork_rng(devices=[]):  # a data loader draws a number, which would change later dropout
                 output = predict_in_order(self.trainer, self.rows)
             self.correct[place] = (output.predictions.argmax(-1) == output.label_ids)[self.order.argsort()]
+            self.macro_f1[place] = output.metrics["test_macro_f1"]
             self.seconds += time.monotonic() - start
         return self.correct[place]
 
@@ -57,5 +59,6 @@ class Scorer(TrainerCallback):
             "epoch": self.curves["epoch"][place],
             "validation_accuracy": self.curves["validation"][place],
             "test_accuracy": float(correct.mean()),
+            "test_macro_f1": self.macro_f1[place],
             "correct": storage.pack(correct),
         }

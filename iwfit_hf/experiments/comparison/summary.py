@@ -44,6 +44,8 @@ def _method(runs: Runs, baseline: Runs | None, groups: dict[str, np.ndarray]) ->
             "validation_accuracy": float(np.mean([run[when]["validation_accuracy"] for run in each])),
             "groups": {name: _scores(runs, baseline, when, rows) for name, rows in groups.items()},
         }
+        if all("test_macro_f1" in run[when] for run in each):  # the first release's runs have none
+            found[when]["macro_f1"] = mean_and_error([run[when]["test_macro_f1"] for run in each])
     split = "test" if all(run["curves"]["test"] for run in each) else "validation"
     points = [mean_and_error(list(values)) for values in zip(*(run["curves"][split] for run in each))]
     return found | {"curve": {"split": split, "epochs": each[0]["curves"]["epoch"], "accuracy": points}}
