@@ -40,6 +40,7 @@ from .alarms import Alarms
 from .exchange import Exchange
 from .extras import Extras, Parent, ParentsLoss
 from .objective import Normaliser
+from .padding.lookups import adding_rows, lookup_tables
 from .padding.skipper import Skipper
 from .recording import Recorder
 from .stepper import Piece, Stepper
@@ -138,6 +139,7 @@ class Run(TrainerCallback):
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
         refusals.require_rates_applied(kw["optimizer"], kw["lr_scheduler"], self.finetuning)
         self.stepper.normaliser.parameters = list(kw["model"].parameters())  # FSDP may have replaced them
+        self.tables = lookup_tables(kw["model"])
         self.state, self.epoch_length = state, steps_per_epoch(args, kw["train_dataloader"])
         # `state.epoch` is a share of the steps on a stream, and is left mid-way by an epoch that was cut short.
         self.epoch = state.global_step // self.epoch_length if self.epoch_length else 0
@@ -183,7 +185,7 @@ class Run(TrainerCallback):
 
     @contextmanager
     def around_pass(self, number: int, inputs: Mapping[str, Any]) -> Iterator[None]:
-        with ExitStack() as stack:
+        with adding_rows(self.tables if self.is_cut or number else ()), ExitStack() as stack:
             for technique in self.techniques:
                 stack.enter_context(technique.around_pass(number, inputs))
             yield

@@ -202,6 +202,18 @@ def test_the_trial_leaves_no_gradient_in_a_model_with_a_patched_forward(tmp_path
     assert_same_run(fit(tmp_path, model, **options), fit(tmp_path, bert(), finetuning=WHOLE, **options))
 
 
+def test_the_optimizer_and_a_users_hook_see_dense_gradients(tmp_path):
+    class Watch(tf.TrainerCallback):
+        def on_pre_optimizer_step(self, *_, model, **__):
+            layouts.update(one.grad.layout for one in model.parameters())
+
+    layouts, model = set(), bert()
+    model.bert.embeddings.position_embeddings.weight.register_hook(lambda grad: layouts.add(grad.layout))
+    trainer = fit(tmp_path, model, ragged(20, 48), data_collator=pad, callbacks=[Watch()])
+    assert layouts == {torch.strided}
+    assert not trainer.model.get_input_embeddings().sparse
+
+
 def test_generation_is_left_to_trainer(tmp_path):
     args = arguments(tmp_path, tf.Seq2SeqTrainingArguments, predict_with_generate=True, generation_max_length=5)
     found, expected = (

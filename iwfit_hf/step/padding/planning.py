@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from .lookups import lookup_tables
+
 MULTIPLE = 8  # of a piece's width, which suits matrix kernels and their caches
 WORTHWHILE = 0.9  # batches stay whole unless pieces promise at most this share of their time
 
@@ -41,7 +43,9 @@ class Costs:
         multiplied = (
             one for module in modules if not isinstance(module, nn.Embedding) for one in module.parameters(False)
         )
-        trainable = sum(one.numel() for one in model.parameters() if one.requires_grad and training)
+        tables = lookup_tables(model)
+        dense = {one for module in modules if module not in tables for one in module.parameters(False)}
+        trainable = sum(one.numel() for one in dense if one.requires_grad and training)
         config = getattr(model, "config", None)
         heads = np.prod(
             [np.sum(getattr(config, name, 0) or 0) for name in ("num_hidden_layers", "num_attention_heads")]
