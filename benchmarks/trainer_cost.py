@@ -1,6 +1,7 @@
 """What weighting costs beside the stock Trainer: python benchmarks/trainer_cost.py REVIEWS_FOLDER"""
 
 import copy
+import multiprocessing
 import statistics
 import sys
 import tempfile
@@ -38,22 +39,49 @@ class Clock(tf.TrainerCallback):
         return 1000 * statistics.median(b - a for a, b in zip(self.ticks, self.ticks[1:]))
 
 
-def time_on_bert(texts: list[str], folder: str) -> dict:
-    """Many short runs in alternating order, since this gap is smaller than a shared machine's drift."""
+class Turn(tf.TrainerCallback):
+    """Times each step with the loading of its batch, and then waits while a rival's process takes one."""
+
+    def __init__(self, own: Any, rivals: Any) -> None:
+        self.own, self.rivals, self.seconds = own, rivals, list[float]()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.own.acquire()
+        self.start = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(now() - self.start)
+        self.rivals.release()
+        self.on_train_begin()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self.rivals.release()
+
+
+def time_on_bert(texts: list[str], folder: str, steps: int = 60) -> dict:
+    """The two trainers take the same steps in turns, since this gap is smaller than a shared machine's drift."""
     tokenizer = tf.AutoTokenizer.from_pretrained(BERT)
     model = tf.AutoModelForSequenceClassification.from_pretrained(BERT, num_labels=5)
-    rows = [{**tokenizer(text, truncation=True, max_length=128), "labels": n % 5} for n, text in enumerate(texts[:64])]
-    ratios = []
-    for round_ in range(17):
-        seconds = {}
-        for cls in (tf.Trainer, InstanceWeightedTrainer)[:: 1 if round_ % 2 else -1]:
-            one = trainer(cls, model, rows, folder, 6, processing_class=tokenizer)
-            start = now()
-            one.train()
-            seconds[cls] = now() - start
-        ratios.append(seconds[InstanceWeightedTrainer] / seconds[tf.Trainer])
-    low, median, high = statistics.quantiles(ratios[1:])
-    return {"time_ratio": median, "quartiles": [low, high], "stock_step_ms": seconds[tf.Trainer] / 6 * 1000}
+    rows = [
+        {**tokenizer(text, truncation=True, max_length=128), "labels": n % 5} for n, text in enumerate(texts[:640])
+    ]
+    context = multiprocessing.get_context("fork")
+    turns, results = [context.Semaphore(1), context.Semaphore(0)], context.SimpleQueue()
+
+    def run(cls: type, turn: Turn) -> None:
+        trainer(cls, model, rows, folder, steps, processing_class=tokenizer, callbacks=[turn]).train()
+        results.put((cls.__name__, turn.seconds[2:]))
+
+    for cls, own in [(tf.Trainer, turns), (InstanceWeightedTrainer, turns[::-1])]:
+        context.Process(target=run, args=(cls, Turn(*own))).start()
+    seconds = dict(results.get() for _ in turns)
+    ratios = [ours / stock for ours, stock in zip(seconds["InstanceWeightedTrainer"], seconds["Trainer"])]
+    low, median, high = statistics.quantiles(ratios)
+    return {
+        "time_ratio": median,
+        "quartiles": [low, high],
+        "stock_step_ms": 1000 * statistics.median(seconds["Trainer"]),
+    }
 
 
 def memory_on_gpt2(folder: str) -> dict:
