@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..messages import suggestion
 from . import limits
-from .labels import label_key
+from .labels import ERROR_CELL, label_key
 from .names import LABEL_NAMES, TEXT_NAMES, plain_name
 from .options import ReadOptions
 from .tables import Table, as_text
@@ -67,6 +68,16 @@ def _guess(table: Table, free: list[str], role: str, familiar: set[str], looks: 
     return fitting[0]
 
 
+def _wordy(texts: list[str]) -> bool:
+    wordy = sum(len(text.split()) > 1 or not text.isascii() for text in texts) > len(texts) / 2
+    return wordy and not texts[0].startswith(("{", "["))
+
+
+def holds_text(table: Table, options: ReadOptions) -> bool:
+    known = TEXT_NAMES | {plain_name(name) for name in options.text_columns}
+    return any(plain_name(name) in known or _wordy(_sample(table, name)) for name in table.data.column_names)
+
+
 def find_text_columns(table: Table, options: ReadOptions) -> list[str]:
     flag = options.flag("text_column")
     if options.text_columns:
@@ -76,8 +87,7 @@ def find_text_columns(table: Table, options: ReadOptions) -> list[str]:
 
     def prose(name: str) -> bool:
         texts = _sample(table, name)
-        wordy = sum(len(text.split()) > 1 or not text.isascii() for text in texts) > len(texts) / 2
-        return len(free) == 1 or (wordy and len(set(texts)) > len(texts) / 2 and not texts[0].startswith(("{", "[")))
+        return len(free) == 1 or (_wordy(texts) and len(set(texts)) > len(texts) / 2)
 
     return [_guess(table, free, "text", TEXT_NAMES, prose, flag)]
 
@@ -109,6 +119,8 @@ def read_texts(table: Table, names: list[str]) -> pa.ChunkedArray:
     if len(parts) > 1:
         joined = pc.binary_join_element_wise(*(part.cast(pa.string()).fill_null("") for part in parts), "\n")
         parts = [pc.utf8_trim_whitespace(joined)]
+    if table.padded:
+        parts = [pc.utf8_trim_whitespace(pc.replace_substring_regex(parts[0], "\r\n?", "\n"))]
     too_long = pc.index(pc.greater(pc.utf8_length(parts[0]), limits.TEXT_CHARACTERS), True).as_py()
     if too_long >= 0:
         raise ValueError(
@@ -118,5 +130,5 @@ def read_texts(table: Table, names: list[str]) -> pa.ChunkedArray:
     return parts[0]
 
 
-def has_text(texts: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.match_substring_regex(texts, r"[^\s\p{Z}]").fill_null(False)
+def has_text(texts: pa.ChunkedArray) -> np.ndarray:
+    return ~pc.match_substring_regex(texts, rf"^([\s\p{{Z}}]*|{ERROR_CELL})$").fill_null(True).to_numpy()

@@ -8,7 +8,8 @@ from decimal import Decimal
 
 # A comma before exactly three digits may separate thousands, so such a label stays text.
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*|,\d{1,2}|,\d{4,})?|\.\d+)([eE][+-]\d\d?)?", re.ASCII)
-NO_NUMBER = {"na", "n/a", "#n/a", "nan", "inf", "null", "none", "-", "?"}
+NO_NUMBER = {"na", "n/a", "nan", "inf", "null", "none", "-", "?"}
+ERROR_CELL = r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)"  # of a spreadsheet's formula
 
 
 def as_number(text: str) -> Decimal | None:
@@ -17,7 +18,7 @@ def as_number(text: str) -> Decimal | None:
 
 def spelling(value: object) -> str:
     """The label tidied: `5`, `5.0` and ` 5,0` all give "5". An absent one gives ""."""
-    if value is None or value != value:
+    if value is None or value != value or re.fullmatch(ERROR_CELL, str(value)):
         return ""
     text = " ".join(unicodedata.normalize("NFKC", str(value)).replace("\N{MINUS SIGN}", "-").split())
     number = as_number(text)
@@ -28,7 +29,7 @@ def spelling(value: object) -> str:
 
 def label_key(value: object) -> str:
     """Two labels are the same class when their keys are equal."""
-    return spelling(value).casefold()
+    return re.sub(r"(?<=[^\W\d])\.$", "", spelling(value).casefold())
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -42,14 +43,14 @@ def in_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=key)
 
 
-def class_names(counts: Mapping[object, int]) -> list[str]:
+def class_names(counts: Mapping[str, int]) -> list[str]:
     """Each class under its most common spelling. Among numbers, words such as "N/A" stand for no label."""
     spellings: Counter[str] = Counter()
     for value, count in counts.items():
         spellings[spelling(value)] += count
     names: dict[str, str] = {}
     for name in sorted(spellings, key=lambda name: (-spellings[name], name)):
-        names.setdefault(name.casefold(), name)
+        names.setdefault(label_key(name), name)
     names.pop("", None)
     others = [key for key in names if key not in NO_NUMBER]
     if others and all(as_number(key) is not None for key in others):

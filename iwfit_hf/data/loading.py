@@ -2,7 +2,6 @@
 
 import os
 import uuid
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..messages import listing, say
-from . import limits
+from .classes import number_labels, read_labels
 from .columns import (
     adopt_columns,
     find_label_column,
@@ -23,10 +22,10 @@ from .columns import (
     named_column,
     read_texts,
 )
-from .labels import class_names, label_key, spelling
+from .labels import spelling
 from .names import unique_name
 from .options import ReadOptions
-from .repeats import column_values, warn_of_repeats
+from .repeats import warn_of_repeats
 from .sources import read_source
 from .tables import Table, stack
 
@@ -56,7 +55,8 @@ def load_text_dataset(
     """Read a file, a folder or a Hub data set for text classification, printing each guess that it makes.
 
     Every split has `text`, `label` (a `ClassLabel`), `source_file` and `source_row`, and the source's other columns.
-    A single file is all `train`. Rows without a text or a label are counted aloud and left out.
+    A single file is all `train`. Rows without a text or a label are counted aloud and left out. If any row has several
+    labels, `label` is a `List` of the `ClassLabel`.
 
     Args:
         text_column: A name or a place counted from 1. Several are joined.
@@ -66,10 +66,13 @@ def load_text_dataset(
         config_name: The configuration of a Hub data set.
     """
     columns = (text_column, label_column, text_pair_column, weight_column)
-    return load_text_data(source, ReadOptions(*columns, encoding, separator, header, sheet, config_name)).splits
+    options = ReadOptions(*columns, encoding, separator, header, sheet, config_name)
+    return load_text_data(source, options, several_labels=True).splits
 
 
-def load_text_data(source: str | os.PathLike, options: ReadOptions, fallback: ReadOptions | None = None) -> TextData:
+def load_text_data(
+    source: str | os.PathLike, options: ReadOptions, fallback: ReadOptions | None = None, several_labels: bool = False
+) -> TextData:
     """`fallback` names columns to use where `options` names none and the source has them."""
     found = read_source(source, options)
     if "train" not in found and len(found) == 1:
@@ -89,67 +92,20 @@ def load_text_data(source: str | os.PathLike, options: ReadOptions, fallback: Re
     options = replace(options, text_column=texts, label_column=find_label_column(first, options, texts + extra))
     say(f"{source}: text from {listing(map(repr, texts))}, labels from {options.label_column!r}")
 
-    labels = {id(table): _labels(table, split, options) for split, tables in found.items() for table in tables}
-    names = first.class_label(str(options.label_column)) or []
-    counts: Counter = Counter()
-    for values, codes in labels.values():
-        counts.update(dict(zip(values, np.bincount(codes, minlength=len(values)).tolist())))
-    declared = {label_key(name) for name in names}
-    names = [*names, *(name for name in class_names(counts) if label_key(name) not in declared)]
-    ids = {label_key(name): number for number, name in enumerate(names)}
-    if len(ids) < len(names):  # stored classes that differ only in case or spacing stay apart
-        ids |= {name: number for number, name in enumerate(names)}
-    if merged := sorted({spelling(v) for v in counts if label_key(v) in ids} - set(map(spelling, names))):
-        say(f"{source}: read as another spelling of a class: {listing(map(repr, merged), most=8)}")
-
+    tables = [(split, table, _standard_columns(table, split, options)) for split in found for table in found[split]]
+    columns = [read_labels(table, split, options, has_text(rows["text"])) for split, table, rows in tables]
+    names, labels = number_labels(columns, first.class_names(str(options.label_column)) or [], options, several_labels)
     data = TextData(datasets.DatasetDict(), [], options)
-    for split, tables in found.items():
-        parts = []
-        for table in tables:
-            values, codes = labels[id(table)]
-            numbers = np.array([ids.get(value, ids.get(label_key(value), -1)) for value in values], np.int64)
-            parts.append(_standard_columns(table, numbers[codes], split, options))
+    for split in found:
+        parts = [rows.add_column(1, "label", ids) for (own, _, rows), ids in zip(tables, labels) if own == split]
         _add_split(data, split, stack(parts), names)
     if "train" not in data.splits:
         raise ValueError(f"No training row of {source} has both a text and a label. Check the two columns.")
-    sizes = np.bincount(column_values(data.splits["train"], "label"), minlength=len(names))
+    ids = data.splits["train"].with_format("arrow", columns=["label"])[:]["label"]
+    sizes = np.bincount(pc.list_flatten(ids) if pa.types.is_list(ids.type) else ids, minlength=len(names))
     say(f"{source}: training rows by class: {listing(f'{name!r} {size:,}' for name, size in zip(names, sizes))}")
     warn_of_repeats(data.splits)
     return data
-
-
-def _labels(table: Table, split: str, options: ReadOptions) -> tuple[list, np.ndarray]:
-    """A table's distinct labels, and which of them each row has."""
-    wanted, flag = str(options.label_column), options.flag("label_column")
-    name = named_column(table, wanted, flag) if split == "train" else match_column(table, wanted)
-    if name is None or split == "unlabelled" or pa.types.is_null(table.data[name].type):
-        return [None], np.zeros(len(table.data), int)
-    column = table.data[name]
-    if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
-    if pa.types.is_nested(column.type):
-        raise ValueError(f'The column "{name}" of {table.file} holds lists. The commands need one label a row.')
-    distinct = column.unique()
-    if len(distinct) > limits.CLASSES:
-        raise ValueError(
-            f'The column "{name}" of {table.file} has {len(distinct):,} different values, and the limit is '
-            f"{limits.CLASSES:,} classes. Name the label column with {flag}."
-        )
-    values, codes = distinct.to_pylist(), pc.index_in(column, distinct).to_numpy()
-    if listed := next((v for v in values if isinstance(v, str) and v.startswith(('["', "[0,", "[1,", '{"'))), None):
-        raise ValueError(
-            f'The column "{name}" of {table.file} holds {listed[:40]}. The commands need one label a row.'
-        )
-    if names := table.class_label(name):
-        for place, value in enumerate(values):
-            if value is not None and not -1 <= value < len(names):
-                raise ValueError(
-                    f"Row {table.numbers[(codes == place).argmax()]} of {table.file} has the label {value}, out of "
-                    f"range for its {len(names)} classes. Correct it, or add the class to the ClassLabel."
-                )
-        return [None if value in (None, -1) else names[value] for value in values], codes
-    hidden = split != "train" and set(map(label_key, values)) == {"-1"}  # beside other labels, -1 is a class
-    return [None] * len(values) if hidden else values, codes
 
 
 def _weights(table: Table, name: str) -> np.ndarray:
@@ -164,9 +120,9 @@ def _weights(table: Table, name: str) -> np.ndarray:
     return weights
 
 
-def _standard_columns(table: Table, labels: np.ndarray, split: str, options: ReadOptions) -> pa.Table:
+def _standard_columns(table: Table, split: str, options: ReadOptions) -> pa.Table:
     texts = find_text_columns(table, options)
-    own = {"text": read_texts(table, texts), "label": pa.array(labels)}
+    own = {"text": read_texts(table, texts)}
     used = [match_column(table, str(options.label_column)), *(texts if len(texts) == 1 else [])]
     if options.text_pair_column:
         used.append(name := named_column(table, options.text_pair_column, options.flag("text_pair_column")))
@@ -174,17 +130,15 @@ def _standard_columns(table: Table, labels: np.ndarray, split: str, options: Rea
     if options.weight_column and split == "train":
         used.append(name := named_column(table, options.weight_column, options.flag("weight_column")))
         own["weight"] = pa.array(_weights(table, name))
-    own |= {"source_file": pa.repeat(table.file, len(labels)), "source_row": pa.array(table.numbers)}
+    own |= {"source_file": pa.repeat(table.file, len(table.data)), "source_row": pa.array(table.numbers)}
     for name in table.data.column_names:
         if name not in used:
-            column = table.data[name]
-            plain = column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
-            own[unique_name(name, [*OWN_COLUMNS, *own])] = plain
+            own[unique_name(name, {*OWN_COLUMNS, *own})] = table.data[name]
     return pa.table(own)
 
 
 def _add_split(data: TextData, split: str, rows: pa.Table, names: list[str]) -> None:
-    with_text, with_label = has_text(rows["text"]).to_numpy(), rows["label"].to_numpy() >= 0
+    with_text, with_label = has_text(rows["text"]), rows["label"].is_valid().to_numpy()
     for lacking, what in [(~with_text, "text"), (with_text & ~with_label, "label")]:
         if lacking.any():
             where = listing(rows["source_row"].filter(lacking).to_pylist(), most=5)
@@ -193,8 +147,9 @@ def _add_split(data: TextData, split: str, rows: pa.Table, names: list[str]) -> 
         data.unlabelled.append(rows["text"].filter(with_text & ~with_label))
     usable = np.flatnonzero(with_text & with_label)
     if len(usable):
-        features = datasets.Features.from_arrow_schema(rows.schema) | {"label": datasets.ClassLabel(names=names)}
-        info = datasets.DatasetInfo(features=datasets.Features(features))
+        features, label = datasets.Features.from_arrow_schema(rows.schema), datasets.ClassLabel(names=names)
+        features["label"] = datasets.List(label) if pa.types.is_list(rows["label"].type) else label
+        info = datasets.DatasetInfo(features=features)
         # Given no fingerprint, `datasets` would pickle the whole table to make one. `select` copies nothing either.
         whole = datasets.Dataset(rows, info=info, fingerprint=uuid.uuid4().hex)
         data.splits[split] = (

@@ -1,5 +1,7 @@
 """Column names, whatever their case and spacing, and the ones that commonly hold texts and labels."""
 
+from collections.abc import Container
+
 TEXT_NAMES = {
     *("text", "texts", "review", "reviews", "reviewtext", "reviewbody", "sentence", "content", "body", "comment"),
     *("commenttext", "tweet", "message", "question", "document", "description", "feedback", "utterance"),
@@ -14,7 +16,7 @@ def plain_name(name: object) -> str:
     return "".join(filter(str.isalnum, str(name).casefold()))
 
 
-def unique_name(name: str, taken: list[str]) -> str:
+def unique_name(name: str, taken: Container[str]) -> str:
     candidate, number = name, 1
     while candidate in taken:
         number += 1

@@ -4,6 +4,8 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from .names import LABEL_NAMES, TEXT_NAMES, plain_name
+
 
 @dataclass
 class ReadOptions:
@@ -18,6 +20,7 @@ class ReadOptions:
     config_name: str | None = None
     prose: bool = False  # a .txt file is then lines of text, never a table
     flag_prefix: str = ""  # so that a message about the source names --source_text_column
+    verbatim: bool = False  # keep every row, and each cell as it was typed
 
     def __post_init__(self) -> None:
         if self.separator in ("tab", "\\t"):
@@ -37,3 +40,9 @@ class ReadOptions:
     @property
     def text_columns(self) -> list[str]:
         return [self.text_column] if isinstance(self.text_column, str) else list(self.text_column or [])
+
+    def known_names(self, cells: Sequence[str]) -> int:
+        """How many of the cells are a familiar column name, or one that was asked for."""
+        asked = {plain_name(name) for name in [*self.text_columns, self.label_column] if name}
+        known = TEXT_NAMES | LABEL_NAMES | {name for name in asked if not name.isdigit()}
+        return sum(plain_name(cell) in known for cell in cells)

@@ -40,7 +40,8 @@ def warn_of_overlap(train_keys: np.ndarray, split: datasets.Dataset, name: str, 
 
 def warn_of_repeats(splits: Mapping[str, datasets.Dataset]) -> None:
     keys = text_keys(splits["train"])
-    labels = pd.Series(column_values(splits["train"], "label")).groupby(keys).transform("nunique").to_numpy()
+    labels = pd.Series(column_values(splits["train"], "label"))
+    labels = (labels.map(tuple) if labels.dtype == object else labels).groupby(keys).transform("nunique").to_numpy()
     if (labels > 1).any():
         warn(
             f"{len(np.unique(keys[labels > 1])):,} training texts have more than one label, "

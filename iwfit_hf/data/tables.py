@@ -1,28 +1,19 @@
-"""One file as an Arrow table. The format is told from the content, since names lie."""
+"""A file's rows as an Arrow table."""
 
 import json
-import re
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from ..messages import say
-from . import limits
-from .decoding import guess_encoding, open_text, read_lines, unpacked
-from .delimited import read_delimited
-from .json_files import read_json
-from .options import ReadOptions
-from .workbooks import read_workbook
+from .limits import Budget
 
-Records = Iterable[tuple[int, dict]]
+BATCH_ROWS = 5000
 
 
 @dataclass
@@ -32,16 +23,15 @@ class Table:
     data: pa.Table
     file: str
     numbers: np.ndarray
+    objects: list[dict] | None = None  # a JSON file's own rows, if it is read verbatim
+    padded: bool = False  # whether the cells still have the padding that a grid's lose for training
 
-    @classmethod
-    def of(cls, data: pa.Table, file: str) -> "Table":
-        return cls(data, file, np.arange(1, len(data) + 1))
-
-    def class_label(self, column: str) -> list[str] | None:
-        """The class names that `datasets` stored with a column of ids."""
+    def class_names(self, column: str) -> list[str] | None:
+        """The names that `datasets` stored with a column of ids, or of lists of ids."""
         if b"huggingface" not in (self.data.schema.metadata or {}):
             return None
-        return getattr(datasets.Features.from_arrow_schema(self.data.schema).get(column), "names", None)
+        feature = datasets.Features.from_arrow_schema(self.data.select([column]).schema)[column]
+        return getattr(getattr(feature, "feature", feature), "names", None)
 
 
 def as_text(value: Any) -> str | None:
@@ -49,6 +39,10 @@ def as_text(value: Any) -> str | None:
         return None
     text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
     return text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
+
+
+def text_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return pa.array(map(as_text, column.to_pylist(maps_as_pydicts="lossy")), pa.string())
 
 
 def _array(values: list) -> pa.Array:
@@ -62,82 +56,47 @@ def _array(values: list) -> pa.Array:
     return pa.array(map(as_text, values), pa.string())
 
 
+def plain_types(data: pa.Table, keep_nested: bool) -> pa.Table:
+    """The table in types that `datasets` and Arrow's own functions take. Other columns become text."""
+    for place, field in enumerate(data.schema):
+        column = data.column(place)
+        if pa.types.is_dictionary(field.type):
+            column = column.cast(field.type.value_type)
+        elif field.type in (pa.string_view(), pa.binary_view()):
+            column = column.cast(pa.large_string() if field.type == pa.string_view() else pa.large_binary())
+        elif str(getattr(field.type, "extension_name", "")).startswith("pandas."):  # whose storage is a bare number
+            column = pa.array(column.to_pandas().astype("string"), pa.string())
+        elif not (keep_nested and pa.types.is_nested(field.type)):
+            try:
+                datasets.Features.from_arrow_schema(pa.schema([field]))
+                continue
+            except ValueError:
+                column = text_array(column)
+        data = data.set_column(place, field.name, column)
+    return data
+
+
 def stack(parts: list[pa.Table]) -> pa.Table:
     """Join tables without copying them. A column whose types disagree becomes text."""
-    for name in {name for part in parts for name in part.column_names}:
-        kinds = {part[name].type for part in parts if name in part.column_names} - {pa.null()}
-        numeric = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
-        if len(kinds) > 1 and not numeric and kinds != {pa.string(), pa.large_string()}:
-            parts = [
-                part.set_column(
-                    part.column_names.index(name), name, pa.array(map(as_text, part[name].to_pylist()), pa.string())
-                )
-                if name in part.column_names
-                else part
-                for part in parts
-            ]
+    kinds = defaultdict(set)
+    for field in (field for part in parts for field in part.schema if field.type != pa.null()):
+        kinds[field.name].add(field.type)
+    for name, found in kinds.items():
+        numeric = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in found)
+        if len(found) > 1 and not numeric and found != {pa.string(), pa.large_string()}:
+            places = [part.schema.get_field_index(name) for part in parts]
+            parts = [p if n < 0 else p.set_column(n, name, text_array(p[name])) for p, n in zip(parts, places)]
     return pa.concat_tables(parts, promote_options="permissive")
 
 
-def from_records(records: Records, file: str, names: Iterable[str] = ()) -> Table:
+def from_records(records: Iterable[tuple[int, dict]], file: str, budget: Budget, names: Iterable[str] = ()) -> Table:
     parts, numbers, remaining, columns = [], [], iter(records), dict.fromkeys(names)
-    while batch := list(islice(remaining, 5000)):
+    while batch := list(islice(remaining, BATCH_ROWS)):
         numbers.append(np.array([number for number, _ in batch]))
         columns |= dict.fromkeys(name for _, row in batch for name in row)
-        if len(columns) > limits.COLUMNS:
-            raise ValueError(f"It has over {limits.COLUMNS:,} columns. Keep the ones that are needed.")
+        budget.add_columns(columns)
         parts.append(pa.table({name: _array([row.get(name) for _, row in batch]) for name in columns}))
+        budget.spend("in memory", parts[-1].nbytes)
     if not parts or not columns:
         raise ValueError("It has no rows.")
     return Table(stack(parts), file, np.concatenate(numbers))
-
-
-def _fasttext(lines: Iterator[str]) -> Records:
-    for number, line in enumerate(lines, start=1):
-        labels = re.findall(r"(?<!\S)__label__(\S+)", line)
-        if len(labels) > 1:
-            raise ValueError(f"Line {number} has {len(labels)} labels. The commands need one label a row.")
-        if line.strip():
-            text = re.sub(r"(?<!\S)__label__\S+", "", line).strip()
-            yield number, {"text": text, "label": labels[0] if labels else None}
-
-
-def _read(path: Path, name: str, options: ReadOptions, notes: list[str]) -> Table:
-    with path.open("rb") as file:
-        magic = file.read(4)
-    if magic == b"PAR1":
-        notes.append("Parquet")
-        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            return Table.of(pa.Table.from_batches(file.iter_batches(5000), file.schema_arrow), name)
-    if magic == b"\xd0\xcf\x11\xe0":
-        raise ValueError("It is an old or password-protected Office file. Save it as .xlsx or CSV.")
-    if magic == b"PK\x03\x04":
-        names, records = read_workbook(path, options, notes)
-        return from_records(records, name, names)
-    encoding = options.encoding or guess_encoding(path)
-    notes.append(encoding)
-    with open_text(path, encoding) as text:
-        head = text.read(4096).lstrip()
-    lines = partial(read_lines, path, encoding, options)
-    if options.prose and path.suffix == ".txt" and not options.separator:
-        return from_records(((number, {"text": line.strip()}) for number, line in enumerate(lines(), start=1)), name)
-    if re.match(r'\{\s*"|\[\s*[{\["\]]', head) or (head and path.suffix in (".json", ".jsonl", ".ndjson")):
-        return from_records(read_json(path, encoding, options, notes), name)
-    if re.search(r"(^| )__label__[^\s,;]+( |\t|$)", head.partition("\n")[0]) and not options.separator:
-        notes.append("fastText")
-        return from_records(_fasttext(lines()), name)
-    names, records = read_delimited(lines, path.suffix, options, notes)
-    return from_records(records, name, names)
-
-
-def read_file(path: Path, name: str, options: ReadOptions) -> Table:
-    notes: list[str] = []
-    try:
-        with unpacked(path) as plain:
-            table = _read(plain, name, options, notes)
-    except UnicodeError as error:
-        raise ValueError(f"{path} does not decode ({error}). Set {options.flag('encoding')}.") from error
-    except (ValueError, pa.ArrowException) as error:
-        raise ValueError(f"Cannot read {path}. {error}") from error
-    say(f"{path}: {len(table.data):,} rows; {'; '.join(notes)}")
-    return table

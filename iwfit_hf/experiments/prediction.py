@@ -1,7 +1,8 @@
 """`iwfit predict`: each row of a file with its label and probabilities."""
 
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,14 @@ from accelerate import PartialState
 from tqdm.auto import tqdm
 
 from ..data.columns import adopt_columns, find_text_columns, has_text, named_column, read_texts
+from ..data.files import unpacked_name
 from ..data.names import unique_name
 from ..data.options import ReadOptions
 from ..data.sources import read_source
 from ..data.tables import Table, stack
-from ..data.writing import SUFFIXES, write_table
+from ..data.writing import SUFFIXES, rows_of, write_table
 from ..messages import listing, say
+from ..models.tokenizer import warn_of_unknown_tokens
 from . import backbones, flags
 from .encoding import Padder, token_rows
 
@@ -72,6 +75,26 @@ def _texts(table: Table, options: ReadOptions, config: Any) -> list[pa.ChunkedAr
     return [read_texts(table, part) for part in names]
 
 
+def _added_columns(table: Table, answers: dict[str, np.ndarray], blank: np.ndarray, name_file: bool) -> pa.Table:
+    added = {name: pa.array(values, mask=blank) for name, values in answers.items()}
+    if name_file:
+        added["source_file"] = pa.repeat(table.file, len(blank))
+    added["source_row"] = pa.array(table.numbers)
+    own = set(table.data.column_names)
+    taken = own | added.keys()
+    return pa.table({unique_name(name, taken) if name in own else name: values for name, values in added.items()})
+
+
+def _write(parts: list[tuple[Table, pa.Table]], output: Path) -> None:
+    def objects() -> Iterator[dict]:
+        for table, added in parts:
+            yield from (own | answer for own, answer in zip(table.objects or rows_of(table.data), rows_of(added)))
+
+    joined = [pa.table(t.data.columns + more.columns, t.data.column_names + more.column_names) for t, more in parts]
+    write_table(stack(joined), output, objects())
+    say(f"Wrote {sum(map(len, joined)):,} rows to {output}")
+
+
 def predict(argv: Sequence[str]) -> None:
     parser = ArgumentParser("iwfit predict", description="Write each row of a file with its label and probabilities.")
     parser.add_argument("model", help="a model folder or a Hub id")
@@ -82,7 +105,7 @@ def predict(argv: Sequence[str]) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="let a Hub model run its own code")
     flags.add_reading(parser, labelled=False)
     given = parser.parse_args(argv)
-    output = Path(given.output or f"{Path(given.file.removesuffix('.gz')).stem}.predictions.csv")
+    output = Path(given.output or f"{unpacked_name(Path(given.file)).stem}.predictions.csv")
     if output.suffix not in SUFFIXES or not output.parent.is_dir():
         raise ValueError(f"--output {output} must end in one of {listing(SUFFIXES)}, in a folder that exists.")
     if output.exists():
@@ -90,7 +113,7 @@ def predict(argv: Sequence[str]) -> None:
     config = backbones.open_config(given.model, given.trust_remote_code)
     if not backbones.is_classifier(config):
         raise ValueError(f"{given.model} is not a trained text classifier. Make one with iwfit train.")
-    options = flags.read_options(given)
+    options = replace(flags.read_options(given), verbatim=True)
     tables = [table for split in read_source(given.file, options).values() for table in split]
     texts = [_texts(table, options, config) for table in tables]
     tokenizer = backbones.open_tokenizer(given.model, config, given.max_seq_length, given.trust_remote_code)
@@ -98,17 +121,11 @@ def predict(argv: Sequence[str]) -> None:
 
     parts = []
     for table, columns in zip(tables, texts):
-        blank = ~has_text(columns[0]).to_numpy()
+        blank = ~has_text(columns[0])
         if blank.any():
             where = listing(table.numbers[blank], most=5)
             say(f"{table.file}: {blank.sum():,} rows have no text, and get no label (rows {where})")
+        warn_of_unknown_tokens(tokenizer, (text.as_py() or "" for text in columns[0]), table.file)
         answers = _answers(_logits(model, tokenizer, columns, given.batch_size), config)
-        added = {name: pa.array(values, mask=blank) for name, values in answers.items()}
-        if len(tables) > 1:
-            added["source_file"] = pa.repeat(table.file, len(blank))
-        rows = table.data
-        for name, values in (added | {"source_row": pa.array(table.numbers)}).items():
-            rows = rows.append_column(unique_name(name, rows.column_names), values)
-        parts.append(rows)
-    write_table(stack(parts), output)
-    say(f"Wrote {sum(map(len, parts)):,} rows to {output}")
+        parts.append((table, _added_columns(table, answers, blank, name_file=len(tables) > 1)))
+    _write(parts, output)

@@ -1,9 +1,20 @@
 """A lower-casing word tokenizer. It is plain `tokenizers` data, so it loads without this package."""
 
 from collections.abc import Iterable
+from itertools import islice
 
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import PreTrainedTokenizerFast
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from ..messages import warn
+
+_TYPOGRAPHIC = {"[‘’]": "'", "[“”]": '"', "[–—]": "-"}  # as phones and word processors replace them
+# Scripts that put no space between words, and emoji: a character with its marks. BERT's normalizer cuts Chinese.
+_UNSPACED = (
+    r"[เ-ไເ-ໄ]?[ก-ฮກ-ຮ]\p{M}*[ะาำະາຳ]?|"  # a Thai or Lao consonant, with the vowels written beside it
+    r"\p{Regional_Indicator}{2}|"
+    r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Hiragana}\p{Katakana}ー\p{Extended_Pictographic}\p{Emoji_Modifier}]\p{M}*"
+)
 
 
 def train_word_tokenizer(
@@ -19,8 +30,13 @@ def train_word_tokenizer(
     if vocab_size <= len(special):
         raise ValueError(f"vocab_size={vocab_size} leaves no room beside the {len(special)} special tokens. Raise it.")
     tokenizer = Tokenizer(models.WordLevel(unk_token="<unk>"))
-    tokenizer.normalizer = normalizers.Sequence([normalizers.NFC(), normalizers.BertNormalizer(strip_accents=False)])
-    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    straight = [normalizers.Replace(Regex(marks), plain) for marks, plain in _TYPOGRAPHIC.items()]
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.NFC(), *straight, normalizers.BertNormalizer(strip_accents=False)]
+    )
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(_UNSPACED), "isolated")]
+    )
     trainer = trainers.WordLevelTrainer(
         vocab_size=vocab_size, min_frequency=min_frequency, special_tokens=list(special.values()), show_progress=False
     )
@@ -43,3 +59,15 @@ def extend_vocabulary(tokenizer: PreTrainedTokenizerFast, words: Iterable[str]) 
     for word in words:
         vocabulary.setdefault(word, len(vocabulary))
     tokenizer.backend_tokenizer.model = models.WordLevel(vocabulary, unk_token="<unk>")
+
+
+def warn_of_unknown_tokens(tokenizer: PreTrainedTokenizerBase, texts: Iterable[str], where: str) -> None:
+    """Judged by the first thousand texts."""
+    first = list(islice(texts, 1000)) or [""]
+    ids = [one for row in tokenizer(first, add_special_tokens=False, truncation=True)["input_ids"] for one in row]
+    if (unknown := ids.count(tokenizer.unk_token_id)) > len(ids) / 2:
+        warn(
+            f"{unknown / len(ids):.0%} of the tokens in {where} are unknown to the tokenizer, so the model reads "
+            "little of them. Check the text column and the encoding, train on more rows, or start from a model of "
+            "that language."
+        )

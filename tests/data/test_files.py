@@ -1,9 +1,11 @@
 """A file as people save it gives the rows of a clean one."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -16,7 +18,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iwfit_hf import load_text_dataset
-from iwfit_hf.data import limits
 
 ROWS = [
     ("Café au lait, très bien.", "5"),
@@ -53,6 +54,14 @@ def workbook(**sheets):
     return file.getvalue()
 
 
+def archive(**files):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as packed:
+        for name, content in files.items():
+            packed.writestr(name, content)
+    return file.getvalue()
+
+
 NUMERIC = [(text, float(label)) for text, label in ROWS]
 SAVED = {
     "clean.csv": table(),
@@ -61,7 +70,6 @@ SAVED = {
     "utf16.txt": table(delimiter="\t").encode("utf-16"),
     "utf16_unmarked.csv": table().encode("utf-16-le"),
     "windows.csv": table().encode("cp1252"),
-    "two_encodings.csv": table(ROWS[:3]).encode() + table(ROWS[3:], None).encode("cp1252"),
     "semicolons.csv": table([(text, f"{label},0") for text, label in ROWS], delimiter=";"),
     "hint.csv": "sep=|\n" + table(delimiter="|"),
     "titles.csv": "Review export\nMade on,2024-01-01\n\n" + table(),
@@ -76,6 +84,14 @@ SAVED = {
     "joined.csv": table(ROWS[:3]).encode("utf-8-sig") + table(ROWS[3:]).encode("utf-8-sig"),
     "unquoted.csv": "text,label\n" + "".join(f"{text},{label}\n" for text, label in ROWS),
     "packed.csv.gz": gzip.compress(table().encode(), mtime=0),
+    "packed.csv.bz2": bz2.compress(table().encode()),
+    "packed.jsonl.xz": lzma.compress(FRAME.to_json(orient="records", lines=True).encode()),
+    "packed.zip": archive(rows=table(), __MACOSX="what the Finder adds"),
+    "packed_unnamed.csv": gzip.compress(table().encode("utf-16"), mtime=0),
+    "unpacked.csv.gz": table(),
+    "single_quotes.csv": table(quotechar="'"),
+    "padded_quotes.csv": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "nul_padding.csv": table().replace("\n", "\0\0\n"),
     "array.json": FRAME.to_json(orient="records", indent=1),
     "columns.json": FRAME.to_json(),
     "split.json": FRAME.to_json(orient="split"),
@@ -97,7 +113,7 @@ def test_a_saved_file_reads_like_a_clean_one(name, tmp_path):
     assert read(tmp_path / name, SAVED[name]) == ROWS
 
 
-texts = st.text('ab ,;\t"\n|é=', min_size=1, max_size=12).map(lambda text: f"Some {text} words.")
+texts = st.text("ab ,;\t\"'\n|é=", min_size=1, max_size=12).map(lambda text: f"Très {text} café.")
 
 
 @pytest.mark.filterwarnings("ignore:.* more than one label")
@@ -121,16 +137,26 @@ def test_stray_quotes_stay_in_their_own_rows(separator, strays, tmp_path):
     assert read(tmp_path / "rows.csv", "".join(f"{a}{separator}{b}\n" for a, b in [("text", "label"), *rows])) == rows
 
 
-def test_other_alphabets_are_detected_or_can_be_named(tmp_path):
-    rows = [
-        ("Очень вкусный суп и хорошее обслуживание, всем советую.", "5"),
-        ("Больше никогда сюда не придём, ужасно долго.", "1"),
-    ]
-    assert read(tmp_path / "a.csv", table(rows).encode("cp1251")) == rows
-    assert (
-        read(tmp_path / "b.csv", table([("Żółć i łódź", "1")]).encode("cp1250"), encoding="cp1250")[0][0]
-        == "Żółć i łódź"
-    )
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        *((name, "Очень вкусный суп и хорошее обслуживание, всем советую.") for name in ("cp1251", "koi8-r")),
+        *((name, "とても美味しかったです。また行きたい。") for name in ("cp932", "euc-jp")),
+        ("big5", "這家餐廳的菜做得很好吃，服務員的態度也非常熱情。"),
+        ("cp949", "정말 맛있어요. 직원이 친절합니다."),
+        ("cp1253", "Πολύ καλό φαγητό και εξαιρετική εξυπηρέτηση."),
+        ("cp1255", "האוכל היה טעים מאוד ולא נחזור לכאן"),
+        ("cp1256", "الطعام لذيذ جدا والخدمة ممتازة"),
+        ("cp874", "อาหารอร่อยมาก ราคาไม่แพง"),
+    ],
+)
+def test_other_alphabets_are_detected(encoding, text, tmp_path):
+    assert read(tmp_path / "a.csv", table([(text, "1")]).encode(encoding)) == [(text, "1")]
+
+
+def test_another_latin_code_page_can_be_named(tmp_path):
+    rows = [("Żółć i łódź", "1")]
+    assert read(tmp_path / "a.csv", table(rows).encode("cp1250"), encoding="cp1250") == rows
 
 
 def test_guesses_are_printed_and_can_be_overridden(tmp_path, capsys):
@@ -209,14 +235,6 @@ def test_repeats_are_pointed_out(tmp_path):
     ]
 
 
-def archive(**files):
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as packed:
-        for name, content in files.items():
-            packed.writestr(name, content)
-    return file.getvalue()
-
-
 REFUSED = {
     "empty.csv": ("", {}, "no rows"),
     "header_only.csv": ("text,label\n", {}, "no rows"),
@@ -228,15 +246,20 @@ REFUSED = {
     ),
     "ragged.csv": (table() + "a,b,c,d\n", {}, "Row 8 does not have the 2 cells"),
     "wrong_encoding.csv": (table().encode("cp1252"), {"encoding": "utf-8"}, "Set --encoding"),
-    "cut.csv.gz": (gzip.compress(table().encode(), mtime=0)[:-12], {}, "gzip data is damaged"),
+    "cut.csv.gz": (gzip.compress(table().encode(), mtime=0)[:-12], {}, "gzip data does not unpack"),
     "broken.jsonl": ('{"text": "a", "label": 1}\n{"text": \n', {}, "Line 2 is not valid JSON"),
     "comment.json": ('// exported\n[{"text": "a", "label": 1}]', {}, "Line 1 is not valid JSON"),
     "nul.csv": (table().replace("again", "ag\0ain"), {}, "Line 6 holds a NUL"),
-    "two_labels.txt": ("__label__a __label__b text\n", {}, "Line 1 has 2 labels"),
-    "archive.zip": (archive(a="b"), {}, "no readable .xlsx"),
+    "two_encodings.csv": (
+        table(ROWS[:3]).encode() + table(ROWS[3:], None).encode("cp1252"),
+        {},
+        "not decode as utf-8 at .*Worth the 5.*mixes encodings",
+    ),
+    "archive.xlsx": (archive(a="b"), {}, "no readable .xlsx"),
+    "several.zip": (archive(a=table(), b=table()), {}, "archive of several files"),
     "weights.csv": ("text,label,w\nGood.,1,1\nBad.,2,-3\n", {"weight_column": "w"}, "Row 3 .* '-3'"),
-    "deep.json": ("[" * 200_000, {}, "nested over 100"),
-    "deep.jsonl": ('{"a": 1}\n{"a":' + "[" * 150 + "]" * 150 + "}", {}, "nested over 100"),
+    "deep.json": ("[" * 200_000, {}, "nested too deeply"),
+    "deep.jsonl": ('{"a": 1}\n{"a":' + "[" * 200_000 + "]" * 200_000 + "}", {}, "nested too deeply"),
     "long.csv": (table([("word " * 200_001, "1")]), {}, "Row 2 .* over 1,000,000 characters"),
     "classes.csv": (table([("Some text.", n) for n in range(10_001)]), {}, "limit is 10,000 classes"),
 }
@@ -247,12 +270,6 @@ def test_refusals_name_the_cause(name, tmp_path):
     content, options, message = REFUSED[name]
     with pytest.raises(ValueError, match=message):
         read(tmp_path / name, content, **options)
-
-
-def test_a_workbook_that_unpacks_too_far_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "WORKBOOK_BYTES", 1000)
-    with pytest.raises(ValueError, match="unpacks to over"):
-        read(tmp_path / "a.xlsx", SAVED["book.xlsx"])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tests.commands import run
 TEXTS = ["A long and winding text about the cold soup.", "", "NA", "=1+1", "fresh"]
 
 
-@pytest.mark.filterwarnings("ignore:A single pass has no history")
+@pytest.mark.filterwarnings("ignore:A single pass has no history", "ignore:.* unknown to the tokenizer")
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
 def test_every_row_comes_back_in_order_with_pipelines_answer(suffix):
     run("train --model_name_or_path cnn --target target --num_train_epochs 1 --max_seq_length 6")
