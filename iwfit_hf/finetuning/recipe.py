@@ -12,7 +12,7 @@ def is_word_model(config: Any) -> bool:
 
 
 def recommended(word_model: bool) -> FineTuningConfig:
-    return FineTuningConfig(adversarial=0.15 if word_model else 0.04)
+    return FineTuningConfig(adversarial=0.05 if word_model else 0.03)
 
 
 def changed_fields(config: FineTuningConfig) -> dict[str, Any]:
