@@ -15,6 +15,8 @@ from .grids import SAMPLE_ROWS, Layout, extent
 from .labels import as_number, label_key
 from .options import ReadOptions
 
+_QUOTED = re.compile(r'\s*"((?:[^"]++|"")*+)"\s*')
+
 
 class _Shape:
     """What the well-formed rows of a file look like, to judge other readings of a line by."""
@@ -29,34 +31,32 @@ class _Shape:
             if place != self._text and max(map(len, column)) <= 40
         }
 
-    def _fits(self, cells: list[str] | None) -> bool:
-        return (
-            cells is not None
-            and len(cells) == self.width
-            and all(
-                (key := label_key(cells[place])) in seen or (as_number(key) is not None and any(map(as_number, seen)))
-                for place, seen in self._values.items()
-            )
+    def _fits(self, cells: list[str]) -> bool:
+        return len(cells) == self.width and all(
+            (key := label_key(cells[place])) in seen or (as_number(key) is not None and any(map(as_number, seen)))
+            for place, seen in self._values.items()
         )
 
     def doubts(self, cells: list[str], lines: list[str]) -> bool:
         """Two stray quotes can enclose whole rows and still be valid CSV."""
-        swallowed = lines[1:] and self._values and all(self._fits(self.reread(x)) for x in lines if x.strip())
+        mark = self._dialect["delimiter"]
+        may_be_rows = len(lines) > 1 and self._values and mark in lines[0] and mark in lines[-1]
+        swallowed = may_be_rows and all(self._fits(self.reread(line)) for line in lines if line.strip())
         return bool(swallowed) or (len(cells) > self.width and extent(cells) > self.width)
 
-    def reread(self, line: str) -> list[str] | None:
-        """The line with its quotes, and any separators too many, taken as part of the text."""
+    def reread(self, line: str) -> list[str]:
+        """The line with its quotes, and any separators too many, taken as part of the text; else no cells."""
         with suppress(csv.Error):
-            cells = next(csv.reader([line], **self._dialect, escapechar="\\", strict=True))
-            if '\\"' in line and self._fits(cells):
+            escaped = csv.reader([line], **self._dialect, escapechar="\\", strict=True)
+            if '\\"' in line and self._fits(cells := next(escaped)):
                 return cells
         cells = line.rstrip("\r\n").split(self._dialect["delimiter"])
         if (end := self._text + 1 + len(cells) - self.width) <= self._text:
-            return None
+            return []
         text = self._dialect["delimiter"].join(cells[self._text : end])
         merged = [*cells[: self._text], text, *cells[end:]]
-        merged = [re.sub(r'^\s*"((?:[^"]|"")*)"\s*$', lambda m: m[1].replace('""', '"'), cell) for cell in merged]
-        return merged if self.width in (1, len(cells)) or (self._values and self._fits(merged)) else None
+        merged = [m[1].replace('""', '"') if (m := _QUOTED.fullmatch(cell)) else cell for cell in merged]
+        return merged if self.width in (1, len(cells)) or (self._values and self._fits(merged)) else []
 
 
 def _rows(
@@ -95,21 +95,19 @@ def read_delimited(file: File, options: ReadOptions, notes: list[str]) -> tuple[
     def lines() -> Iterator[str]:
         return islice(file.lines("" if options.verbatim else None), bool(hint), None)
 
-    dialect = find_dialect(
-        list(islice(lines(), SAMPLE_ROWS)), options.separator or (hint and hint[1]), file.suffix, options
-    )
+    separator = options.separator or (hint and hint[1])
+    dialect = find_dialect(list(islice(lines(), SAMPLE_ROWS)), separator, file.suffix, options)
     mark, mended = dialect["delimiter"], []
     notes.append("one column" if mark == NO_SEPARATOR else f"separator {mark!r}")
-    notes += ["single quotes"] * (dialect["quotechar"] == "'") + ["no quoting"] * (
-        dialect.get("quoting") == csv.QUOTE_NONE
-    )
+    if dialect.get("quoting") == csv.QUOTE_NONE or dialect["quotechar"] == "'":
+        notes.append("no quoting" if dialect.get("quoting") else "single quotes")
     sample = _rows(lines(), dialect, lambda *_: False, lambda _, line: line.split(mark))
     shape = _Shape(layout := Layout(list(islice(sample, SAMPLE_ROWS)), options), dialect)
 
     def reread(number: int, line: str) -> list[str]:
         if number < layout.first_row:
             return []
-        if (cells := shape.reread(line)) is None:
+        if not (cells := shape.reread(line)):
             raise ValueError(
                 f"Row {number} does not have the {shape.width} cells of the others: {line[:80]!r}. Put its text in "
                 f"double quotes, or set {options.flag('separator')} or {options.flag('header')}."

@@ -113,11 +113,8 @@ def _guess_encodings(files: list[File]) -> None:
         file.encoding = _detect(_joined([file]))
     data = _joined(others := [file for file in files if not file.encoding.startswith("utf")])
     # One bad byte rules UTF-8 out, and a code page would garble all the rest. That byte is to be reported instead.
-    broken, beyond_ascii = (
-        len(data) - len(data.decode(errors="ignore").encode()),
-        data.translate(None, bytes(range(128))),
-    )
-    common = "utf-8" if 4 * broken < len(beyond_ascii) else _detect(data)
+    broken = len(data) - len(data.decode(errors="ignore").encode())
+    common = "utf-8" if 4 * broken < len(data.translate(None, bytes(range(128)))) else _detect(data)
     for file in others:
         file.encoding = common
 

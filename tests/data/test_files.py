@@ -154,6 +154,11 @@ def test_other_alphabets_are_detected(encoding, text, tmp_path):
     assert read(tmp_path / "a.csv", table([(text, "1")]).encode(encoding)) == [(text, "1")]
 
 
+def test_quotes_may_be_escaped_with_a_backslash(tmp_path):
+    content = table() + '"He said \\"no\\", twice.",1\n'
+    assert read(tmp_path / "a.csv", content) == [*ROWS, ('He said "no", twice.', "1")]
+
+
 def test_another_latin_code_page_can_be_named(tmp_path):
     rows = [("Żółć i łódź", "1")]
     assert read(tmp_path / "a.csv", table(rows).encode("cp1250"), encoding="cp1250") == rows
