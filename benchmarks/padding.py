@@ -6,12 +6,15 @@ The folder has reviews/yelp-2016, ulmfit/imdb and tokens/wnut-17. Named races re
 import json
 import sys
 import warnings
+from functools import partial
 
 import torch
 import transformers as tf
 
+from iwfit_hf import InstanceWeightedTrainer
+
 from common import RESULTS, save
-from racing import GROUPED, OURS, Race, encoded, sample
+from racing import STOCK, Race, encoded, sample
 from trainer_cost import BERT
 
 
@@ -30,10 +33,10 @@ def races(data: str) -> dict:
         race = Race(bert, encoded(texts(960), tokenizer, 512), pad)
         return measured(race) | {"memory": race.memory()}
 
-    def many_rows() -> dict:
-        """From 6,400 rows on, `group_by_length` sorts 50 batches at a time, and is at its best."""
-        race = Race(bert, encoded(texts(6400), tokenizer, 512), pad)
-        return {"rows": len(race.rows), "training": race.training(2, group_by_length=GROUPED, ours=OURS)}
+    def recipe() -> dict:
+        race, ours = Race(bert, encoded(texts(320), tokenizer, 512), pad), InstanceWeightedTrainer
+        recommended = {"cls": partial(ours, finetuning="recommended")}
+        return {"rows": len(race.rows), "training": race.training(2, stock=STOCK, recommended=recommended)}
 
     def one_length() -> dict:
         rows = [row for row in encoded(texts(960), tokenizer, 128) if len(row["input_ids"]) == 128][:192]
@@ -63,7 +66,7 @@ def races(data: str) -> dict:
         "imdb": lambda: measured(Race(bert, encoded(texts(480, "ulmfit/imdb"), tokenizer, 512), pad)),
         "wnut": tagged,
         "causal": causal,
-        "many_rows": many_rows,
+        "recipe": recipe,
     }
 
 

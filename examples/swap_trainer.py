@@ -43,5 +43,5 @@ print(
     f"\nTrainer took {stock_seconds:.1f} s and the swap {seconds:.1f} s: {stock_seconds / seconds:.1f} times as fast."
 )
 print(f"The two models' logits differ by at most {difference:.0e}. These rows had the highest losses:")
-for row in ours.loss_history.to_dataset().sort("mean_loss", reverse=True).select(range(3)):
+for row in sorted(ours.loss_history.to_dataset(), key=lambda row: -row["mean_loss"])[:3]:
     print(f"  {row['mean_loss']:.2f}  label {rows[row['id']]['label']}  {rows[row['id']]['text'][:60]}")
