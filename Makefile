@@ -5,6 +5,8 @@ VENV ?= .venv
 PINS ?=
 TESTS ?= tests
 ARGS ?=
+# `make run LAUNCH=` leaves these to accelerate's own configuration, which may use every GPU.
+LAUNCH ?= --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no
 
 BIN := $(VENV)/bin
 # fastai is a reference for one test and one benchmark. Its AWD_LSTM needs none of its heavy dependencies.
@@ -14,7 +16,7 @@ FASTAI := fastai==2.8.12 fastcore==2.3.24 fasttransform==0.0.5 fastdownload==0.0
 .PHONY: run test test-oldest lint
 
 run: $(VENV)/.installed
-	$(BIN)/accelerate launch examples/run_iwfit.py $(ARGS)
+	@$(BIN)/accelerate launch $(LAUNCH) examples/run_iwfit.py $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)

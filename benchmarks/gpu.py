@@ -24,7 +24,7 @@ import torch
 import transformers as tf
 
 import iwfit_hf
-from iwfit_hf.experiments.encoding import Padder
+from iwfit_hf.jobs.encoding import Padder
 from iwfit_hf.step.padding import planning
 
 import models

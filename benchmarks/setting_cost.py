@@ -10,8 +10,8 @@ import transformers as tf
 
 import iwfit_hf
 from iwfit_hf import InstanceWeightedTrainer
-from iwfit_hf.experiments.encoding import Padder, token_rows
 from iwfit_hf.finetuning import averaging
+from iwfit_hf.jobs.encoding import Padder, token_rows
 
 from common import read_texts, save
 from trainer_cost import BERT, Clock, trainer

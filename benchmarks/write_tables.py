@@ -6,9 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from iwfit_hf.experiments.comparison.summary import summarise
-from iwfit_hf.report import comparison_tables as tables
-from iwfit_hf.report.comparison_figures import draw
+from iwfit_hf.comparison import tables
+from iwfit_hf.comparison.figures import draw
+from iwfit_hf.comparison.summary import summarise
 
 from kept_runs import RESULTS, kept_plan, restore
 

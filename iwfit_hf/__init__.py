@@ -1,8 +1,7 @@
 """Instance-weighted fine-tuning (IW-Fit) and ULMFiT for the Hugging Face Trainer."""
 
+from .cli.jobs import TransferJob, ULMFiTJob
 from .data.loading import load_text_dataset
-from .experiments.transfer import TransferJob
-from .experiments.ulmfit import ULMFiTJob
 from .finetuning.config import FineTuningConfig
 from .history.callback import LossHistoryCallback
 from .history.history import LossHistory

@@ -40,10 +40,10 @@ def say(message: str) -> None:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """End a command with the message alone, where the cause is in its input."""
+    """End a command with the message alone, where the cause is in its input or a missing package."""
     try:
         yield
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         if os.environ.get("IWFIT_TRACEBACK"):
             raise
         raise SystemExit(f"error: {error}") from None

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +16,9 @@ from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import TrainOutput, unwrap_peft_model
 
-from .card import extend_card
+from . import hub
+from .card import amended_card
+from .files import follow_umask, weights_in
 from .finetuning import recipe
 from .finetuning.config import FineTuningConfig
 from .finetuning.freezing import frozen
@@ -24,7 +26,7 @@ from .finetuning.groups import LayerGroups, find_layer_groups
 from .finetuning.schedules import SlantedTriangle, split_by_layer
 from .history.callback import LossHistoryCallback
 from .history.history import LossHistory
-from .history.resuming import last_complete_checkpoint
+from .history.resuming import STATE_FILE, last_complete_checkpoint, require_whole
 from .messages import say
 from .rows import sharing, tagging
 from .rows.extents import Layout
@@ -32,18 +34,9 @@ from .step.padding.probe import Probe
 from .step.padding.skipper import Skipper
 from .step.refusals import needing_whole_batches, refuse_unsupported
 from .step.run import Run
+from .swapping import precision_kept, replaced
 from .weighting.config import WeightingConfig
 from .weighting.rules import Rule
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 class InstanceWeightedTrainer(Trainer):
@@ -62,6 +55,7 @@ class InstanceWeightedTrainer(Trainer):
     """
 
     lr_scheduler: Any
+    upload_only: list[str] | None = None  # a job's patterns for what may go from output_dir to the Hub
 
     def __init__(
         self,
@@ -128,6 +122,8 @@ class InstanceWeightedTrainer(Trainer):
             if resume_from_checkpoint is None:
                 raise ValueError(f"{self.args.output_dir} has no complete checkpoint. Train without resuming.")
         self._resumed_from = resume_from_checkpoint or None
+        if self._resumed_from:
+            require_whole(Path(self._resumed_from))
         with self._run_ending:
             output = super().train(resume_from_checkpoint, trial, *args, **kwargs)
             self._running().save(self._get_output_dir(trial), self.args, finished=True)
@@ -153,7 +149,7 @@ class InstanceWeightedTrainer(Trainer):
             self._skipper(training=True),
         )
         self._keeper.history, self._saved = run.history, None
-        self._run_ending.enter_context(_replaced(self, "_run", run))
+        self._run_ending.enter_context(replaced(self, _run=run))
         self._run_ending.callback(run.close)
         for callback in reversed([run, *run.techniques]):  # first, so that users' callbacks see each step recorded
             self.callback_handler.callbacks.insert(0, callback)
@@ -196,13 +192,15 @@ class InstanceWeightedTrainer(Trainer):
             collator, hidden, self._layout, dispatched or not self.is_in_train, *own * stream
         )
         rows = tagging.numbered(dataset, sampler)
-        with _replaced(self, "data_collator", collator):
+        with replaced(self, data_collator=collator):
             loader = super()._get_dataloader(rows, description, batch_size, lambda _: sampler, True, dataloader_key)
         if self.is_in_train and not dispatched:
             sharing.share_order(loader, self.args.device)
         return loader
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        if self._resumed_from and self.state.global_step >= self.state.max_steps:
+            return [], None  # from a last checkpoint within an epoch, Trainer would take one step more
         tags, loader = [], self.callback_handler.train_dataloader
 
         def untagged(batch: Any) -> Any:
@@ -216,7 +214,7 @@ class InstanceWeightedTrainer(Trainer):
     # The loss
 
     def _parents_loss(self, model: nn.Module, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-        with _replaced(self, "label_smoother", None):  # the rows' losses are smoothed already
+        with replaced(self, label_smoother=None):  # the rows' losses are smoothed already
             return super().compute_loss(model, inputs, return_outputs=True, num_items_in_batch=None)
 
     def compute_loss(
@@ -260,7 +258,7 @@ class InstanceWeightedTrainer(Trainer):
         for number in range(repeats := run.stepper.repeats):
             self._own_share = None
             with (
-                _replaced(self, "current_gradient_accumulation_steps", run.stepper.passes),
+                replaced(self, current_gradient_accumulation_steps=run.stepper.passes),
                 self.accelerator.no_sync(model) if number + 1 < repeats else nullcontext(),
                 run.around_pass(number, inputs),
             ):
@@ -307,7 +305,12 @@ class InstanceWeightedTrainer(Trainer):
 
     @wraps(Trainer.evaluation_loop)
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with self._for_evaluation(), _replaced(self, "_evaluating", self._skipper(training=False)):
+        cast = (self.args.fp16_full_eval or self.args.bf16_full_eval) and not self.is_in_train
+        with (
+            precision_kept(self.model) if cast else nullcontext(),  # Trainer would leave the model in half precision
+            self._for_evaluation(),
+            replaced(self, _evaluating=self._skipper(training=False)),
+        ):
             return super().evaluation_loop(*args, **kwargs)
 
     # Skipping padding
@@ -342,8 +345,12 @@ class InstanceWeightedTrainer(Trainer):
     # Saving
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False, **kwargs: Any) -> None:
+        if isinstance(self.args.hub_token, str):
+            self.args.hub_token = hub.UnsavedToken(self.args.hub_token)
         with self._for_evaluation():
             super().save_model(output_dir, _internal_call, **kwargs)
+        if self.args.should_save:
+            follow_umask(weights_in(Path(output_dir or self.args.output_dir)))
         if self.args.push_to_hub and self.args.should_save and self._saved and output_dir == self._saved[1]:
             for code in Path(self._saved[1]).glob("*.py"):  # Trainer pushes the config, but not the code that it names
                 shutil.copy(code, self.args.output_dir)
@@ -351,18 +358,32 @@ class InstanceWeightedTrainer(Trainer):
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         step = self.state.global_step
         self._saved = step, os.path.join(self._get_output_dir(trial), f"checkpoint-{step}")
+        if self.args.should_save:  # an earlier attempt's would make this one look complete
+            Path(self._saved[1], STATE_FILE).unlink(missing_ok=True)
         # First, so that it is there before the checkpoint counts as complete or is pushed.
         if self._run:
             self._run.save(self._saved[1], self.args)
         elif self.args.should_save:
             self.loss_history.save(self._saved[1])
-        super()._save_checkpoint(model, trial)
+        with hub.filtered_uploads(self.args.output_dir, self.upload_only):
+            super()._save_checkpoint(model, trial)
+
+    # The Hub
+
+    def init_hf_repo(self, token: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super().init_hf_repo(token, *args, **kwargs)
+        if self.is_world_process_zero():
+            hub.require_write_access(self.hub_model_id, token or self.args.hub_token)
+
+    @wraps(Trainer.push_to_hub)
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        with hub.filtered_uploads(self.args.output_dir, self.upload_only):
+            return super().push_to_hub(*args, **kwargs)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        super().create_model_card(*args, **kwargs)
         if self.is_world_process_zero():
-            card = Path(self.args.output_dir, "README.md")
-            extend_card(card, unwrap_peft_model(self._plain_model), self.weighting, self.finetuning, self.state)
+            with amended_card(self, unwrap_peft_model(self._plain_model)):
+                super().create_model_card(*args, **kwargs)
 
 
 class InstanceWeightedSeq2SeqTrainer(InstanceWeightedTrainer, Seq2SeqTrainer):

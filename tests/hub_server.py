@@ -8,7 +8,7 @@ from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
-TOKEN = "hf_test"
+TOKEN, READER = "hf_test", "hf_reader"
 
 
 class Hub(ThreadingHTTPServer):
@@ -37,8 +37,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, repos = unquote(urlsplit(self.path).path), self.server.repos
         if path == "/api/whoami-v2":
-            known = self.headers["Authorization"] == f"Bearer {TOKEN}"
+            known = self.headers["Authorization"] in (f"Bearer {TOKEN}", f"Bearer {READER}")
             return self.reply({"name": "tester"} if known else {"error": "Invalid token"}, 200 if known else 401)
+        if path.endswith("/auth-check/write"):
+            return self.reply({}, 200 if self.headers["Authorization"] == f"Bearer {TOKEN}" else 403)
         if found := re.fullmatch(r"/(\w+/[\w-]+)/resolve/\w+/(.+)", path):
             content, commit = repos[found[1]].get(found[2]), self.revision(found[1])
             if content is not None:
@@ -49,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply([{"type": "file", "path": name, "size": len(data), "oid": "0"} for name, data in files])
         if found := re.fullmatch(r"/api/models/(\w+/[\w-]+)(/revision/\w+)?", path):
             siblings = [{"rfilename": name} for name in repos[found[1]]]
-            return self.reply({"id": found[1], "sha": self.revision(found[1]), "siblings": siblings})
+            return self.reply({"id": found[1], "sha": self.revision(found[1]), "siblings": siblings, "tags": []})
         self.reply({}, 404, X_Error_Code="EntryNotFound")
 
     def do_POST(self):
@@ -57,6 +59,8 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"] or 0))
         if self.command == "PUT":
             hub.blobs[path.split("/")[-1]] = body
+        elif self.headers["Authorization"] == f"Bearer {READER}":
+            return self.reply({"error": "Forbidden"}, 403)
         elif path == "/api/repos/create":
             return self.reply({"url": f"{hub.url}/tester/{json.loads(body)['name']}"})
         elif "/preupload/" in path:

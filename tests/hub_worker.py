@@ -17,24 +17,33 @@ def outputs(locate, **options):
 
 
 def push():
+    import pytest
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     import iwfit_hf
     from iwfit_hf.cli import main
 
-    from tests.tiny import bert, fit, rows
+    from tests.tiny import bert, fit, make, rows
 
     short = ["--target", "reviews.csv", "--num_train_epochs", "1", "--push_to_hub"]
-    try:
-        main(["train", *short, "--hub_token", "hf_expired", "--output_dir", "refused"])
-    except SystemExit as stop:
-        Path("refusal.txt").write_text(str(stop))
+    refusals = []
+    for token in ("hf_expired", "hf_reader"):
+        with pytest.raises(SystemExit) as stop:
+            main(["train", *short, "--hub_token", token, "--hub_model_id", "tester/lstm", "--output_dir", "refused"])
+        refusals.append(str(stop.value))
+    with pytest.raises(PermissionError) as stop:
+        make("unwritable", push_to_hub=True, hub_token="hf_reader", hub_model_id="tester/lstm")
+    Path("refusals.json").write_text(json.dumps([*refusals, str(stop.value)]))
+    for stray in ("lstm/notes.json", "cnn/private/rows.csv"):
+        Path(stray).parent.mkdir(parents=True)
+        Path(stray).write_text("{}")
     main(["train", *short, "--hub_token", "hf_test", "--output_dir", "lstm"])
     main(["train", *short, "--model_name_or_path", "cnn", "--hub_strategy", "every_save", "--output_dir", "cnn"])
     main(["ulmfit", *short, "--lm_epochs", "1", "--bidirectional", "--output_dir", "ulmfit"])
 
     tokenizer = AutoTokenizer.from_pretrained("lstm")
     options = {"processing_class": tokenizer, "push_to_hub": True, "save_strategy": "epoch", "epochs": 1}
+    options["hub_token"] = "hf_test"
     model = bert(vocab_size=len(tokenizer))
     trainer = fit(
         "bert",
@@ -46,6 +55,12 @@ def push():
     )
     iwfit_hf.write_report(trainer)
     trainer.push_to_hub()
+    main(["train", *short[:-1], "--model_name_or_path", "tester/bert", "--max_steps", "1", "--output_dir", "child"])
+    main(["train", *short, "--model_name_or_path", "child", "--max_steps", "1", "--output_dir", "grandchild"])
+    searching = make("searched", model_init=lambda: bert(), eval_dataset=rows(4), **options)
+    searching.hyperparameter_search(lambda trial: {"seed": trial.suggest_int("seed", 0, 9)}, n_trials=1)
+    searching.train()
+    searching.push_to_hub()
     fit("resumable", hub_strategy="checkpoint", **options)
     model = AutoModelForCausalLM.from_pretrained("ulmfit/_stages/target")
     options["processing_class"] = AutoTokenizer.from_pretrained("ulmfit")

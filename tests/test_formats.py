@@ -9,11 +9,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from iwfit_hf import FineTuningConfig, LossHistory, WeightingConfig, write_report
+from iwfit_hf import FineTuningConfig, LossHistory, TransferJob, WeightingConfig, write_report
 from iwfit_hf.cli import main
-from iwfit_hf.experiments.comparison.planning import Plan
-from iwfit_hf.experiments.results import read_results
+from iwfit_hf.cli.compare import plan
 from iwfit_hf.history import storage
+from iwfit_hf.jobs.results import read_results
 
 from tests.tiny import assert_same_run, fit, rows
 
@@ -86,8 +86,22 @@ def test_a_comparison_is_summed_up_as_it_was(tmp_path):
 def test_a_comparisons_runs_keep_their_names(tmp_path):
     """Or else a later release would run them all again."""
     flags = json.loads((V1 / "comparison/command.json").read_text())
-    plan = Plan([*flags, "--output_dir", str(tmp_path)])
-    assert set(plan.runs) == {path.stem for path in (V1 / "comparison/runs").iterdir()}
+    assert set(plan([*flags, "--output_dir", str(tmp_path)]).runs) == {
+        path.stem for path in (V1 / "comparison/runs").iterdir()
+    }
+
+
+def test_a_jobs_record_admits_its_own_command_and_no_other(tmp_path):
+    stored = V1.with_name("v2") / "job"
+    for name in ("_iwfit", "checkpoint-1"):
+        (tmp_path / name).mkdir()
+    shutil.copy(stored / "job.json", tmp_path / "_iwfit")
+    flags = ["--model_name_or_path", "cnn", "--target", str(stored / "rows.csv"), "--use_cpu"]
+    flags += ["--output_dir", str(tmp_path), "--resume_from_checkpoint", "true"]
+    with pytest.warns(UserWarning, match="passed over"):
+        with pytest.raises(SystemExit, match='holds: --rule was "loss" and is now its default. Undo'):
+            TransferJob.from_command_line(flags)
+        TransferJob.from_command_line([*flags, "--rule", "loss"])
 
 
 def test_a_jobs_results():

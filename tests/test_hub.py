@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+import torch
 from huggingface_hub import ModelCard
 
 from iwfit_hf.data.synthetic import write_sample
@@ -54,8 +55,25 @@ def test_nothing_about_single_rows_goes_up_unasked(name, hub):
     }
     uploaded = {file for file in hub.repos[f"tester/{name}"] if not file.endswith(".py")}
     assert uploaded == expected | (set() if name == "bert" else {"all_results.json"})
-    assert TOKEN.encode() not in hub.repos[f"tester/{name}"]["training_args.bin"]
     assert (hub.folder / name / "_iwfit/loss_history.safetensors").exists()
+
+
+def test_no_file_holds_the_token(hub):
+    assert "last-checkpoint/training_args.bin" in hub.repos["tester/resumable"]
+    files = [content for repo in hub.repos.values() for content in repo.values()]
+    files += [path.read_bytes() for path in hub.folder.rglob("training_args.bin")]
+    assert not any(TOKEN.encode() in content for content in files)
+    assert torch.load(hub.folder / "bert/training_args.bin", weights_only=False).hub_token is None
+
+
+def test_a_searchs_trials_keep_their_histories_here(hub):
+    assert (hub.folder / "searched/run-0/_iwfit/loss_history.safetensors").exists()
+    assert [name for name in hub.repos["tester/searched"] if "/" in name] == []
+    assert "model.safetensors" in hub.repos["tester/searched"]
+
+
+def test_the_card_names_the_hub_model_behind_a_folder(hub):
+    assert ModelCard(hub.repos["tester/grandchild"]["README.md"].decode()).data.base_model == "tester/bert"
 
 
 def test_a_checkpoint_that_is_asked_for_has_its_history(hub):
@@ -64,6 +82,7 @@ def test_a_checkpoint_that_is_asked_for_has_its_history(hub):
 
 def test_a_push_during_training_has_the_models_code(hub):
     first, *_, last = hub.commits["tester/cnn"]
+    assert "private/rows.csv" not in first
     assert last - first == {"README.md", "all_results.json"}
 
 
@@ -74,8 +93,11 @@ def test_the_card_states_the_weighting_the_metrics_and_the_pipeline(hub):
     assert "Validation Loss" in bert.text
     accuracy = json.loads(hub.repos["tester/lstm"]["all_results.json"])["test_accuracy"]
     assert f"test_accuracy: {accuracy:.4f}" in lstm.text
+    assert hub.repos["tester/lstm"]["all_results.json"] == (hub.folder / "lstm/all_results.json").read_bytes()
 
 
-def test_the_job_checks_the_login_before_it_trains(hub):
-    assert "hf auth login" in (hub.folder / "refusal.txt").read_text()
+def test_the_login_and_write_access_are_checked_before_training(hub):
+    expired, *reading = json.loads((hub.folder / "refusals.json").read_text())
+    assert "hf auth login" in expired
+    assert ["may not write to tester/lstm" in message for message in reading] == [True, True]
     assert not (hub.folder / "refused").exists()

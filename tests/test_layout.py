@@ -12,12 +12,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"messages", "tensors", "epochs"},
+    {"messages", "tensors", "epochs", "files", "swapping"},
     {"history", "tasks", "rows", "data", "models"},
     {"finetuning", "weighting"},
-    {"step", "card"},
+    {"step", "card", "hub"},
     {"report", "trainer"},
-    {"experiments"},
+    {"jobs"},
     {"comparison"},
     {"cli"},
     {"__init__", "__main__"},
@@ -25,7 +25,7 @@ LAYERS = [
 
 
 def part(module):
-    return "comparison" if module.startswith("iwfit_hf.experiments.comparison") else module.split(".")[1]
+    return module.split(".")[1]
 
 
 def imports():
@@ -46,6 +46,12 @@ def test_imports_run_one_way():
             needs[part(module)].add(part(imported))
     assert {"step", "history"} <= needs["trainer"]
     graphlib.TopologicalSorter(needs).prepare()  # which raises on a cycle within a layer
+
+
+def test_only_the_command_line_package_parses_flags():
+    assert {part(module) for module, imported in imports() if re.search("^argparse|ArgumentParser", imported)} == {
+        "cli"
+    }
 
 
 def test_every_imported_package_is_declared():

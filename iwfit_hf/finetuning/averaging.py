@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
+from ..files import atomically
 from ..messages import refuse_newer_format, warn
 from .groups import named_parameters
 from .technique import Technique
@@ -116,5 +117,5 @@ class ParameterAverage(Technique):
                 for part, values in [("live", self.live), ("average", self.average)]
                 for name, value in values.items()
             }
-            folder.mkdir(parents=True, exist_ok=True)
-            save_file(tensors, folder / FILE_NAME, {"format_version": str(FORMAT_VERSION)})
+            with atomically(folder / FILE_NAME) as partial:
+                save_file(tensors, partial, {"format_version": str(FORMAT_VERSION)})

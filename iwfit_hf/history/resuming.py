@@ -2,29 +2,58 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
+from ..files import require_intact, weights_in
 from ..messages import warn
 from .history import LossHistory
 from .storage import history_path
 from .table import SPARE
 
+STATE_FILE = "trainer_state.json"
 
-def _saved_step(checkpoint: Path) -> int | None:
-    """Trainer writes its state last, so a checkpoint that has it has the rest."""
+
+def _state(checkpoint: Path) -> dict[str, Any]:
+    """Trainer writes its state last, so a checkpoint that has it had the rest."""
     try:
-        return json.loads((checkpoint / "trainer_state.json").read_text(encoding="utf-8"))["global_step"]
-    except (OSError, ValueError, KeyError):
-        return None
+        return dict(json.loads((checkpoint / STATE_FILE).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _is_complete(checkpoint: Path) -> bool:
+    def names(folder: Path) -> set[Path]:
+        return {path.relative_to(folder) for path in folder.rglob("[!.]*")}
+
+    state = _state(checkpoint)
+    if "global_step" not in state or (checkpoint / "checkpoint-is-incomplete.txt").exists():
+        return False
+    # At its end a run deletes its last checkpoint if another is the best, and may have been killed doing so.
+    best = state.get("best_model_checkpoint")
+    return not (best and state["global_step"] >= state["max_steps"] and names(Path(best)) - names(checkpoint))
 
 
 def last_complete_checkpoint(output_dir: str) -> str | None:
     """Stock `Trainer` takes the highest number, even if the process was killed while writing it."""
     numbered = {path: path.name.removeprefix("checkpoint-") for path in Path(output_dir).glob("checkpoint-*")}
     for path in sorted((p for p in numbered if numbered[p].isdigit()), key=lambda p: -int(numbered[p])):
-        if _saved_step(path) is not None and not (path / "checkpoint-is-incomplete.txt").exists():
+        if _is_complete(path):
             return str(path)
         warn(f"{path} was not written to its end, and is passed over.")
     return None
+
+
+def require_whole(checkpoint: Path) -> None:
+    """Trainer would start a new optimizer without a word, and names no file that it fails to read."""
+    remedy = f"Resume from an earlier checkpoint, or delete {checkpoint}."
+    if any(checkpoint.glob("rng_state*.pth")) and not any(checkpoint.glob("global_step*")):  # DeepSpeed's folder
+        for name in ("optimizer", "scheduler"):
+            if not any(checkpoint.glob(f"*{name}*")):
+                raise ValueError(f"{checkpoint / name}.pt is missing, so the run cannot go on as it was. {remedy}")
+    patterns = ("config.json", STATE_FILE, "optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state*.pth")
+    require_intact([*weights_in(checkpoint), *(path for name in patterns for path in checkpoint.glob(name))], remedy)
+    if best := _state(checkpoint).get("best_model_checkpoint"):
+        require_intact(weights_in(Path(best)), "It is the best model so far. Restore it, or train anew.")
 
 
 def resumed_history(checkpoint: str, fresh: LossHistory, stream: bool) -> LossHistory:
@@ -41,7 +70,7 @@ def resumed_history(checkpoint: str, fresh: LossHistory, stream: bool) -> LossHi
             "the file to go on with an empty history."
         )
 
-    if saved.notes.get("global_step") != _saved_step(Path(checkpoint)):
+    if saved.notes.get("global_step") != _state(Path(checkpoint)).get("global_step"):
         raise refuse(f"is from step {saved.notes.get('global_step')}, which is not this checkpoint's")
     if (saved.table.ids is None) != (fresh.table.ids is None):
         raise refuse(

@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from ..files import atomically
 from ..messages import refuse_newer_format
 
 FORMAT_VERSION = 1
@@ -32,10 +33,8 @@ def _checksum(arrays: dict[str, np.ndarray], notes: str) -> str:
 def write(path: Path, arrays: dict[str, np.ndarray], notes: dict[str, Any]) -> None:
     text = json.dumps(notes, default=str)  # users log all sorts of things
     metadata = {"format_version": str(FORMAT_VERSION), "notes": text, "crc32": _checksum(arrays, text)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    save_file(arrays, partial, metadata)
-    partial.replace(path)
+    with atomically(path) as partial:
+        save_file(arrays, partial, metadata)
 
 
 def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:

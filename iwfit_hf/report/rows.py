@@ -10,11 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from torch import Tensor
+from transformers import EvalPrediction
 
 from ..data.tables import stack
+from ..files import atomically
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
 from ..messages import refuse_newer_format
+from ..swapping import replaced
 from ..tasks.base import Rivalry
 
 FORMAT_VERSION = 1
@@ -25,30 +29,55 @@ def _stamp(history: LossHistory) -> str:
     return str(zlib.crc32(history.table.column("mean_loss").tobytes()))
 
 
+def joined(output: EvalPrediction) -> EvalPrediction:
+    """Under `eval_do_concat_batches=False`, Trainer hands over lists of batches."""
+    if isinstance(output.predictions, list):
+        output.predictions, output.label_ids = np.concatenate(output.predictions), np.concatenate(output.label_ids)
+    return output
+
+
 def predict_in_order(trainer: Any, dataset: Any, prefix: str = "test") -> Any:
-    """Under length grouping, `predict` would return the rows in another order, and under `drop_last` not all."""
-    args = trainer.args
-    before = args.train_sampling_strategy, args.dataloader_drop_last
-    args.train_sampling_strategy, args.dataloader_drop_last = "sequential", False
-    try:
-        return trainer.predict(dataset, metric_key_prefix=prefix)
-    finally:
-        args.train_sampling_strategy, args.dataloader_drop_last = before
+    """Every row in its place, whatever the sampling. Trainer would also copy all earlier batches for each new one."""
+    sampling = {"train_sampling_strategy": "sequential", "dataloader_drop_last": False}
+    metrics = trainer.compute_metrics
+    with (
+        replaced(trainer.args, **sampling, eval_do_concat_batches=False, batch_eval_metrics=False),
+        replaced(trainer, compute_metrics=metrics and (lambda output: metrics(joined(output)))),
+    ):
+        output = trainer.predict(dataset, metric_key_prefix=prefix)
+    if output.predictions is None or output.label_ids is None:
+        return output
+    return output._replace(predictions=np.concatenate(output.predictions), label_ids=np.concatenate(output.label_ids))
 
 
-def standing(logits: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+def _figures(outputs: Any, labels: Tensor | None) -> Tensor:
+    logits = outputs[0] if isinstance(outputs, tuple) else outputs
+    if labels is None:
+        return logits[:, :0]
+    found = Rivalry.of(logits, labels)
+    loss = torch.nn.functional.cross_entropy(logits.float(), found.labels, reduction="none")
+    return torch.stack([loss, found.margins, found.label_probs, found.rivals.float()], 1)
+
+
+def _columns(figures: np.ndarray) -> dict[str, np.ndarray]:
+    loss, margin, prob, rival = figures.T.copy()
+    own = {"mean_margin": margin, "mean_prob": prob, "rival_label": rival.astype(np.int64)}
+    return {"mean_loss": loss, "final_loss": loss, **own}
+
+
+def standing(output: Any) -> dict[str, np.ndarray]:
     """The final model's loss, and the history's columns as if that were a row's only visit."""
-    found = Rivalry.of(torch.tensor(logits), torch.tensor(labels))
-    loss = torch.nn.functional.cross_entropy(
-        torch.tensor(logits).float(), torch.tensor(labels).long(), reduction="none"
-    )
-    return {
-        "mean_loss": loss.numpy(),
-        "final_loss": loss.numpy(),
-        "mean_margin": found.margins.numpy(),
-        "mean_prob": found.label_probs.numpy(),
-        "rival_label": found.rivals.numpy(),
-    }
+    batches = zip(*(torch.from_numpy(part).split(1000) for part in (output.predictions, output.label_ids)))
+    return _columns(torch.cat([_figures(*batch) for batch in batches]).numpy())
+
+
+def predict_standing(trainer: Any, dataset: Any) -> tuple[dict[str, np.ndarray], np.ndarray] | None:
+    """The same and the labels, without ever holding a number for each row and class. None if there are no labels."""
+    with replaced(trainer, compute_metrics=None, preprocess_logits_for_metrics=_figures):
+        output = predict_in_order(trainer, dataset)
+    if output.predictions is None or output.label_ids is None or len(output.predictions) != len(dataset):
+        return None
+    return _columns(output.predictions), output.label_ids.reshape(-1).astype(np.int64)
 
 
 def save_rows(
@@ -56,19 +85,20 @@ def save_rows(
     history: LossHistory,
     splits: datasets.DatasetDict,
     label2id: Mapping[str, int],
-    logits: Mapping[str, np.ndarray],
+    standings: Mapping[str, Mapping[str, np.ndarray]],
 ) -> None:
     parts = []
     for name, split in splits.items():
         rows = split.with_format("arrow")[:].replace_schema_metadata()
         labels = np.array([label2id[label] for label in split.features["label"].names])[rows["label"].to_numpy()]
         rows = rows.set_column(rows.column_names.index("label"), "label", pa.array(labels))
-        own = {"split": pa.repeat(name, len(rows)), **standing(logits[name], labels)}
+        own = {"split": pa.repeat(name, len(rows)), **standings[name]}
         for column, values in own.items():
             rows = rows.append_column(PREFIX + column, pa.array(values))
         parts.append(rows)
     table = stack(parts).replace_schema_metadata({"format_version": str(FORMAT_VERSION), "run": _stamp(history)})
-    pq.write_table(table, folder / PRIVATE_FOLDER / "rows.parquet")
+    with atomically(folder / PRIVATE_FOLDER / "rows.parquet") as partial:
+        pq.write_table(table, partial, write_page_checksum=True)
 
 
 def load_rows(folder: Path, history: LossHistory) -> pa.Table | None:
@@ -76,7 +106,10 @@ def load_rows(folder: Path, history: LossHistory) -> pa.Table | None:
     path = folder / PRIVATE_FOLDER / "rows.parquet"
     if not path.exists():
         return None
-    table = pq.read_table(path)
-    version = int(table.schema.metadata[b"format_version"])
+    try:
+        table = pq.read_table(path, page_checksum_verification=True)
+        version = int(table.schema.metadata[b"format_version"])
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged ({error}). Delete it for a report without the texts.") from None
     refuse_newer_format(path, version, FORMAT_VERSION)
     return table if table.schema.metadata[b"run"].decode() == _stamp(history) else None

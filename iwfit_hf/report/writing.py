@@ -11,10 +11,11 @@ from torch.utils.data import IterableDataset
 
 from ..data.tables import stack
 from ..data.writing import write_table
+from ..files import write_text
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
 from .page import render
-from .rows import PREFIX, load_rows, predict_in_order, standing
+from .rows import PREFIX, load_rows, predict_standing
 from .table import ranked, with_history
 
 
@@ -29,19 +30,10 @@ def _decoded(trainer: Any, dataset: Any) -> list[str] | None:
 
 def _scored(trainer: Any, split: str, dataset: Any) -> pa.Table | None:
     """The rows under the final model, if they can be read again and have labels."""
-    if dataset is None or isinstance(dataset, IterableDataset):
+    if dataset is None or isinstance(dataset, IterableDataset) or not (found := predict_standing(trainer, dataset)):
         return None
-    hooks = trainer.compute_metrics, trainer.preprocess_logits_for_metrics
-    trainer.compute_metrics = trainer.preprocess_logits_for_metrics = None  # the second may reduce logits to classes
-    try:
-        output = predict_in_order(trainer, dataset)
-    finally:
-        trainer.compute_metrics, trainer.preprocess_logits_for_metrics = hooks
-    logits = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
-    if logits is None or output.label_ids is None or len(logits) != len(dataset):
-        return None
-    labels = output.label_ids.reshape(-1).astype(np.int64)
-    own = {"split": pa.repeat(split, len(labels)), "id": np.arange(len(labels)), **standing(logits, labels)}
+    columns, labels = found
+    own = {"split": pa.repeat(split, len(labels)), "id": np.arange(len(labels)), **columns}
     return pa.table({PREFIX + name: values for name, values in own.items()} | {"label": labels})
 
 
@@ -96,5 +88,5 @@ def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, 
         table, name = ranked(rows, history.notes.get("labels", [])), f"report.{table_format}"
         page.parent.mkdir(parents=True, exist_ok=True)
         write_table(table, page.with_name(name))
-        page.write_text(render(table, history, folder.resolve().name, name, single_label), encoding="utf-8")
+        write_text(page, render(table, history, folder.resolve().name, name, single_label))
     return page

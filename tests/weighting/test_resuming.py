@@ -107,6 +107,25 @@ def test_a_stock_checkpoint_resumes_with_a_warning(tmp_path):
     assert set(trainer.loss_history.to_dataset()["visits"]) == {3}
 
 
+@pytest.mark.parametrize("name", ["optimizer.pt", "scheduler.pt"])
+def test_a_checkpoint_that_lacks_a_file_is_refused(name, checkpoint, tmp_path):
+    (checkpoint / name).unlink()
+    with pytest.raises(ValueError, match=f"checkpoint-3/{name} is missing"):
+        fit(tmp_path, resume=True)
+
+
+@pytest.mark.parametrize("name", ["optimizer.pt", "rng_state.pth", "model.safetensors", "trainer_state.json"])
+def test_a_truncated_file_of_a_checkpoint_is_named(name, checkpoint, tmp_path):
+    (checkpoint / name).write_bytes((checkpoint / name).read_bytes()[:-30])
+    with pytest.raises(ValueError, match=f"checkpoint-3/{name} is damaged"):
+        fit(tmp_path, resume=str(checkpoint))
+
+
+def test_a_resume_from_a_last_step_within_an_epoch_takes_no_other(tmp_path):
+    whole = fit(tmp_path, weighting="loss", max_steps=4, **SAVING)
+    assert_same_run(fit(tmp_path, weighting="loss", max_steps=4, resume=True, **SAVING), whole)
+
+
 def test_save_only_model_keeps_the_history(tmp_path):
     trainer = fit(tmp_path, weighting="loss", epochs=1, save_only_model=True, **SAVING)
     assert_same_history(LossHistory.load(tmp_path / "checkpoint-3"), trainer.loss_history)

@@ -1,1 +1,0 @@
-"""The commands: a transfer run, a ULMFiT run and prediction."""

@@ -1,0 +1,1 @@
+"""The jobs of `iwfit train`, `ulmfit` and `predict`, as stages that take and return values."""
