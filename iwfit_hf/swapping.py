@@ -1,10 +1,11 @@
-"""Changes an object's attributes for a while, where Trainer has no argument for a setting."""
+"""Changes to a trainer or a model that must not last, where Trainer has no argument for them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
+from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
 
@@ -33,3 +34,9 @@ def precision_kept(model: nn.Module) -> Iterator[None]:
     finally:
         for name, tensor in tensors():
             tensor.data = before.get(name, tensor.data)
+
+
+def unprepare(model: nn.Module) -> None:
+    """Accelerate prepares a model only once, so a later training would go without DDP or mixed precision."""
+    extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    model._is_accelerate_prepared = False  # type: ignore[assignment]  # noqa: SLF001 (it has no public way back)

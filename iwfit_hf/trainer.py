@@ -11,6 +11,7 @@ from typing import Any, Literal
 import datasets
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
 from transformers.trainer_pt_utils import BatchRebalanceSampler
@@ -34,7 +35,7 @@ from .step.padding.probe import Probe
 from .step.padding.skipper import Skipper
 from .step.refusals import needing_whole_batches, refuse_unsupported
 from .step.run import Run
-from .swapping import precision_kept, replaced
+from .swapping import precision_kept, replaced, unprepare
 from .weighting.config import WeightingConfig
 from .weighting.rules import Rule
 
@@ -55,6 +56,7 @@ class InstanceWeightedTrainer(Trainer):
     """
 
     lr_scheduler: Any
+    model_wrapped: Any
     upload_only: list[str] | None = None  # a job's patterns for what may go from output_dir to the Hub
 
     def __init__(
@@ -103,6 +105,17 @@ class InstanceWeightedTrainer(Trainer):
         return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
     @property
+    def _lacks_ddp(self) -> bool:
+        """Whether an evaluation before training has left the model prepared, but not to share its gradients."""
+        plain = self.accelerator.multi_device or self.accelerator.distributed_type == "MULTI_CPU"
+        if not plain or not getattr(self.model, "_is_accelerate_prepared", False):
+            return False
+        sharded = getattr(self, "is_distributed_loading_by_transformers", False)
+        return not sharded and not any(
+            isinstance(one, DistributedDataParallel) for one in self.model_wrapped.modules()
+        )
+
+    @property
     def _layout(self) -> Layout:
         return Layout.of(self._plain_model, self.label_names)
 
@@ -124,6 +137,9 @@ class InstanceWeightedTrainer(Trainer):
         self._resumed_from = resume_from_checkpoint or None
         if self._resumed_from:
             require_whole(Path(self._resumed_from))
+        if self._lacks_ddp:
+            unprepare(self.model)
+            self.model_wrapped = self.model
         with self._run_ending:
             output = super().train(resume_from_checkpoint, trial, *args, **kwargs)
             self._running().save(self._get_output_dir(trial), self.args, finished=True)

@@ -8,6 +8,7 @@ import torch
 from transformers import Trainer, TrainingArguments, set_seed
 
 from ..files import follow_umask, weights_in
+from ..swapping import unprepare
 from ..trainer import InstanceWeightedTrainer
 from .arguments import require_a_batch, require_known_metric
 from .backbones import Backbone, match_classes
@@ -65,7 +66,7 @@ def save_stage(trainer: Trainer, metrics: dict[str, Any]) -> None:
         follow_umask(weights_in(folder := Path(trainer.args.output_dir)))
         write_results(folder, metrics)
     trainer.accelerator.wait_for_everyone()
-    trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)  # the next trainer wraps it anew
+    unprepare(trainer.model)
 
 
 def train_stage(arguments: dict[str, Any], **configs: Any) -> None:

@@ -23,7 +23,7 @@ from iwfit_hf.jobs.metrics import classification_metrics, interval
 
 from tests.commands import run, served_accuracy, snapshot
 from tests.launching import ROOT, launch
-from tests.tiny import bert
+from tests.tiny import assert_same_history, bert
 from tests.weighting.test_tasks import gpt2
 
 QUICK = "train --model_name_or_path cnn --target target --num_train_epochs 1"
@@ -67,13 +67,22 @@ def test_the_example_runs_offline_without_arguments_and_learns():
     assert results["test_accuracy"] > 0.85 > results["test_accuracy_before"]
 
 
-def test_the_job_runs_on_two_processes():
-    flags = (
-        "--model_name_or_path cnn --source source.csv --target target --num_train_epochs 2 --output_dir out --use_cpu"
-    )
-    launch(ROOT / "examples/run_iwfit.py", *flags.split())
+def test_two_processes_equal_one_with_twice_the_batch():
+    save_backbone(bert().bert)
+    flags = "--model_name_or_path backbone --source source.csv --target target --optim sgd --learning_rate 0.1"
+    launch(ROOT / "examples/run_iwfit.py", *flags.split(), "--output_dir", "out", "--use_cpu")
     assert served_accuracy() == pytest.approx(json.loads(Path("out/all_results.json").read_text())["test_accuracy"])
-    assert list(LossHistory.load("out").to_dataset()["visits"]) == [2] * 200
+    run(f"train {flags} --per_device_train_batch_size 64", "one")
+    assert_same_history(LossHistory.load("out"), LossHistory.load("one"))
+    torch.testing.assert_close(load_file("out/model.safetensors"), load_file("one/model.safetensors"))
+
+
+def test_mixed_precision_holds_after_pretraining():
+    started, seen = job(f"{QUICK} --source source.csv --source_epochs 0.1 --bf16 --rule loss"), set()
+    started.pretrain()
+    started.model.classifier.out_proj.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    InstanceWeightedTrainer(**started.trainer_arguments(), weighting="loss").train()
+    assert seen == {torch.bfloat16}
 
 
 def test_defaults_follow_the_model():
