@@ -48,7 +48,7 @@ def test_only_two_private_methods_are_overridden():
 def test_every_method_that_calls_super_still_overrides_one():
     methods = {name: member for name, member in vars(InstanceWeightedTrainer).items() if inspect.isfunction(member)}
     assert {
-        name for name, member in methods.items() if f"super().{name}(" in inspect.getsource(member.__code__)
+        name for name, member in methods.items() if f"super().{name}" in inspect.getsource(member.__code__)
     } == set(OVERRIDDEN)
 
 
