@@ -1,6 +1,7 @@
 """A job's `TrainingArguments`. What could not work is refused here, before any stage trains."""
 
 import copy
+from contextlib import nullcontext, suppress
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,7 @@ def _rehearse(args: TrainingArguments) -> None:
         for reporter in get_reporting_integration_callbacks(args.report_to):
             reporter()
         part = "--optim, or its --optim_args,"
-        if args.optim_target_modules is None:  # which only the real model could match
+        with suppress(ValueError) if args.optim_target_modules else nullcontext():  # only the real model has those
             Trainer.get_optimizer_cls_and_kwargs(args, model)
         part, optimizer = "--lr_scheduler_type, or its --lr_scheduler_kwargs,", torch.optim.SGD(model.parameters())
         get_scheduler(args.lr_scheduler_type, optimizer, 0, 100, args.lr_scheduler_kwargs)

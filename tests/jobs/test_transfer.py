@@ -161,6 +161,7 @@ def test_label_map_pairs_a_checkpoints_names_with_the_targets(label_map):
         ("--debug tpu_metrics_debug", "needs a TPU"),
         ("""--accelerator_config '{"x": 1}'""", "JSON has a syntax error or an unknown key"),
         ("--resume_from_checkpoint target", "or a checkpoint with its"),
+        ("--optim galore_adamw --optim_target_modules dense", "--optim, or its"),
         ("--optim lomo", "--optim, or its"),
         ("--report_to nowhere", "--report_to cannot be used"),
     ],
