@@ -2,7 +2,7 @@
 
     python benchmarks/kept_runs.py keep|restore NAME FOLDER
 
-NAME is `small`, `regime`, or a comparison within a study, such as `wrong_labels/yelp-cnn/clean`. A study is one JSON
+NAME is `small`, `regime`, or a comparison within a study, such as `recipe/yelp-cnn/test`. A study is one JSON
 object that maps each file's path to its content, one file a line.
 """
 
@@ -20,6 +20,10 @@ def _study(name: str) -> tuple[Path, dict[str, dict]]:
 
 def kept_plan(name: str) -> dict | None:
     return _study(name)[1].get(f"{name}/plan.json")
+
+
+def kept_run(name: str, run: str) -> dict:
+    return _study(name)[1][f"{name}/runs/{run}.json"]
 
 
 def keep(name: str, folder: Path) -> None:

@@ -4,16 +4,39 @@ import json
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import product
 from pathlib import Path
+from statistics import fmean
+
+import numpy as np
 
 from iwfit_hf.comparison import tables
 from iwfit_hf.comparison.figures import draw
+from iwfit_hf.comparison.statistics import mean_and_error, paired_difference
+from iwfit_hf.comparison.storage import unpack
 from iwfit_hf.comparison.summary import summarise
 
-from kept_runs import RESULTS, kept_plan, restore
+from kept_runs import RESULTS, kept_plan, kept_run, restore
 
 DOCS = Path(__file__).parents[1] / "docs"
-TASKS, MODELS = {"yelp": "Amazon to Yelp", "news": "AG News", "trec": "TREC-6"}, {"cnn": "CNN", "bert": "BERT"}
+TASKS = {
+    "yelp": "Amazon to Yelp",
+    "news": "AG News",
+    "trec": "TREC-6",
+    "noisy": "NoisyAG-News, real wrong labels",
+    "rare": "AG News, one rare class",
+}
+MODELS = {"cnn": "CNN", "bert": "BERT"}
+RACES = {
+    "uncut": "Yelp reviews, up to 512 tokens",
+    "padded_to_256": "the same, padded to 256 beforehand",
+    "one_length": "the same, all of 128 tokens",
+    "imdb": "IMDb, up to 512 tokens",
+    "wnut": "WNUT-17, tagging",
+    "causal": "Yelp reviews, a causal model",
+}
 PARTS = {
     "stock": "stock",
     "noise_robust": "`noise_robust`",
@@ -44,13 +67,15 @@ def false_alarms() -> str:
     return tables.grid(["luck on", *worlds], rows)
 
 
-def setting_cost() -> str:
-    results = saved("setting_cost")
-    rows = [
-        [setting, *("{1:.2f}× ({0:.2f} to {2:.2f})".format(*results[model][setting]) for model in MODELS)]
-        for setting in results["cnn"]
-    ]
-    return tables.grid(["setting", *MODELS.values()], rows)
+def padding() -> str:
+    results, rows = saved("padding"), []
+    for name, title in RACES.items():
+        race = results[name]
+        speeds = [race["training"]["group_by_length"], race["training"]["ours"], race["predicting"]["ours"]]
+        memory = f"{race['memory']['ours_share']:.2f}×" if "memory" in race else ""
+        rows.append([title, f"{race['rows']:,}", *(f"{speed:.2f}×" for speed in speeds), memory])
+    header = ["text", "rows", "training with `group_by_length`", "our training", "our `predict`", "our peak memory"]
+    return tables.grid(header, rows)
 
 
 def study(name: str) -> str:
@@ -108,33 +133,91 @@ def spread(gains: list[float]) -> list[str]:
     return [f"{sum(gains) / len(gains):+.2f}", f"{min(gains):+.2f} to {max(gains):+.2f}", f"{ahead} of {len(gains)}"]
 
 
-def label(method: str, schedule: bool) -> str:
-    words = method.split("+")
-    flags = dict(word.split("=") for word in words if "=" in word)
-    text = ", ".join(name for word, name in PARTS.items() if word in words)
-    text += ", smoothed" * ("label_smoothing_factor" in flags)
-    return text + " ({num_train_epochs} {lr_scheduler_type}, {learning_rate})".format(**flags) * schedule
+def compared(study: str, *title: str) -> Iterator[tuple[str, str, dict]]:
+    """The task, the model and the methods' results in each of a study's set-ups."""
+    for task, model in product(TASKS, MODELS):
+        if kept_plan(name := "/".join([study, f"{task}-{model}", *title])):
+            yield TASKS[task], MODELS[model], summary(name)["tables"][0]["cells"][0]["methods"]
 
 
-def wrong_labels(*titles: str) -> str:
-    """Untuned runs are scored at their last epoch, and tuned ones at their best."""
-    untuned, rows = titles == ("untuned",), []
-    for task, model, title in ((task, model, title) for task in TASKS for model in MODELS for title in titles):
-        if not kept_plan(comparison := f"wrong_labels/{task}-{model}/{title}"):
-            continue
-        (cell,) = summary(comparison)["tables"][0]["cells"]
-        rare = next((name for name in cell["groups"] if name.startswith("rare")), None)
-        for place, (method, found) in enumerate(cell["methods"].items()):
-            heading = f"{TASKS[task]}, {MODELS[model]}" + f", {title}" * (len(titles) > 1)
-            scores = [found["last"], found["best"]] if untuned else [found["best"], found["best"]["groups"].get(rare)]
-            shown = [text(one) if one else "" for one in scores for text in (tables.accuracy, tables.difference)]
-            rows.append([heading * (place == 0), label(method, not untuned), *shown])
-    first, second = ("last epoch", "best epoch") if untuned else ("best epoch", "rare class's recall")
-    return tables.grid(["task", "setting", first, "difference", second, "difference"], rows)
+def flipped_labels() -> str:
+    rows = []
+    for task, model, methods in compared("flipped_labels"):
+        for place, (method, found) in enumerate(methods.items()):
+            setting = ", ".join(name for word, name in PARTS.items() if word in method.split("+"))
+            shown = [text(found[when]) for when in ("last", "best") for text in (tables.accuracy, tables.difference)]
+            rows.append([f"{task}, {model}" * (place == 0), setting, *shown])
+    return tables.grid(["task", "setting", "last epoch", "difference", "best epoch", "difference"], rows)
+
+
+def label(method: str) -> str:
+    kind, *words = method.split("+")
+    flags = dict(word.partition("=")[::2] for word in words)
+    del flags["lr_scheduler_type"]
+    schedule = f"{flags.pop('num_train_epochs')} epochs at {flags.pop('learning_rate')}"
+    flags.pop("finetuning", None)
+    return ", ".join([f"`{kind}`", *(f"`{name}` {value}".strip() for name, value in flags.items()), schedule])
+
+
+def search(title: str) -> str:
+    rows = [
+        [
+            f"{task}, {model}" * (place == 0),
+            label(method),
+            *(f"{100 * found[when]['mean']:.1f}" for when in tables.EPOCHS),
+        ]
+        for task, model, methods in compared("recipe", title)
+        if len(methods) > 2
+        for place, (method, found) in enumerate(methods.items())
+    ]
+    return tables.grid(["task", "run", *tables.EPOCHS.values()], rows)
+
+
+def against_stock() -> Iterator[tuple[str, str, str, dict, str]]:
+    """Ours at its chosen epoch, with its difference from the better of the stock Trainer's chosen and last epochs."""
+    for task, model in product(TASKS, MODELS):
+        name = f"recipe/{task}-{model}/test"
+        (cell,) = (table := kept_plan(name)["tables"][0])["cells"]
+        runs = {method: [kept_run(name, one) for one in names] for method, names in cell["runs"].items()}
+        first = next(iter(runs))
+        better = max(tables.EPOCHS, key=lambda when: fmean(run[when]["test_accuracy"] for run in runs[first]))
+        correct = {}
+        for method, own in runs.items():
+            scored = [run[better if method == first else "best"] for run in own]
+            correct[method] = np.array([unpack(one["correct"], own[0]["test_rows"]) for one in scored])
+            assert len(scored) == len(table["seeds"])
+            scores = mean_and_error([one["test_accuracy"] for one in scored])
+            if method != first:
+                gain = paired_difference(correct[method], correct[first])
+                scores["difference"] = asdict(gain) | {"verdict": gain.verdict}
+            yield TASKS[task], MODELS[model], method, scores, f"{fmean(one['test_macro_f1'] for one in scored):.3f}"
+
+
+def recipe() -> str:
+    rows = [
+        [
+            f"{task}, {model}" * ("difference" not in scores),
+            label(method),
+            tables.accuracy(scores),
+            tables.difference(scores),
+            f1,
+        ]
+        for task, model, method, scores, f1 in against_stock()
+    ]
+    return tables.grid(["task", "run", "accuracy", "difference", "macro F1"], rows)
+
+
+def recipe_gains() -> str:
+    gains = {one[:2]: tables.difference(one[3]) for one in against_stock() if one[2].startswith("soft_mixing")}
+    rows = [[task, *(gains[task, model] for model in MODELS.values())] for task in TASKS.values()]
+    return tables.grid(["data", *MODELS.values()], rows)
 
 
 def filled(text: str) -> str:
-    makers = {maker.__name__: maker for maker in (false_alarms, setting_cost, overview, study, regime, wrong_labels)}
+    makers = {
+        maker.__name__: maker
+        for maker in (false_alarms, padding, overview, study, regime, flipped_labels, search, recipe, recipe_gains)
+    }
 
     def fill(marker: re.Match) -> str:
         name, *arguments = marker[1].split()
@@ -144,7 +227,7 @@ def filled(text: str) -> str:
 
 
 if __name__ == "__main__":
-    for page in DOCS.glob("*.md"):
+    for page in [DOCS.parent / "README.md", *DOCS.glob("*.md")]:
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
     for name, picture in [("small", "figure2.png"), ("regime", "regime.png")]:
         with tempfile.TemporaryDirectory() as scratch:
