@@ -290,6 +290,7 @@ def test_refusals_name_the_cause(name, tmp_path):
         ("stray_quotes.tsv", (), [500, 500]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.* training texts have more than one label")
 def test_files_from_public_projects(name, columns, expected):
     path = Path(__file__).parents[3] / "shared/data/as-saved" / name
     if not path.exists():
