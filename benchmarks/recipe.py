@@ -1,8 +1,8 @@
 """The search for `finetuning="recommended"`, and its comparison with a tuned stock Trainer, by `iwfit compare`.
 
-python benchmarks/recipe.py DATA WORK search|longer|compare [SETUP ...]
+python benchmarks/recipe.py DATA WORK search|compare|confirm [SETUP ...]
 
-`search` and `longer` see validation rows alone. Each goes on after an interruption.
+`search` sees validation rows alone. Each goes on after an interruption.
 """
 
 import json
@@ -35,21 +35,20 @@ OWN_FLAGS = {
     "yelp-cnn": "--max_train_samples 1600 --max_eval_samples 1000 --max_predict_samples 5000",
 }
 SEARCHED = {  # each candidate's radius, and its other settings
-    "news-cnn": ["0.05", "0.15", "0.05+average_parameters", "0.05+prediction_pull=1"],
-    "noisy-cnn": ["0.05", "0.1", "0.05+prediction_pull=1"],
-    "news-bert": ["0.03", "0.08", "0.03+layerwise_lr_decay=0.75"],
-    "noisy-bert": ["0.03", "0.08"],
+    "yelp-cnn": ["0.2", "0.2+adversarial_easing=2"],
+    "yelp-bert": ["0.08", "0.08+adversarial_easing=2"],
+    "news-cnn": ["0.2", "0.2+adversarial_easing=2"],
 }
-TUNED = [*SEARCHED, "trec-cnn", "yelp-cnn", "trec-bert", "yelp-bert"]
-WITH_UNIFORM = ["news-cnn", "noisy-bert"]
-UNTUNED = ["rare-cnn", "rare-bert"]  # trec-lstm, trec-minilm and rules-cnn are kept unseen, to confirm a final recipe
+COMPARED = [f"{task}-{model}" for model in ("cnn", "bert") for task in ("news", "trec", "noisy", "rare", "yelp")]
+CONFIRMED = ["trec-lstm", "rules-cnn", "trec-minilm"]  # which took no part in the search
+WITH_UNIFORM = ["news-cnn", "noisy-cnn", "trec-bert"]
 
-# Epochs and peak rate. The recipe always has the first, and the stock Trainer is tuned over all.
+# Epochs and peak rate. The stock Trainer and the recipe each take the one that is best for them on validation rows.
 SCHEDULES = {
-    "cnn": [(6, "2e-3"), (3, "3e-3"), (3, "1e-3"), (8, "1e-3")],
-    "bert": [(3, "5e-4"), (2, "1e-3"), (4, "2e-4")],
+    "cnn": [(6, "2e-3"), (3, "3e-3"), (10, "1e-3")],
+    "bert": [(3, "5e-4"), (6, "5e-4")],
     "lstm": [(6, "5e-3")],
-    "minilm": [(3, "2e-4")],
+    "minilm": [(4, "2e-4")],
 }
 
 
@@ -77,7 +76,6 @@ class Study:
         line = f"--model_name_or_path {MODELS[self.model]} {TASKS[task]} --max_train_samples {ROWS[self.model]}"
         line += f" --per_device_eval_batch_size 128 {OWN_FLAGS.get(name, '')}"
         self.flags = [word.format(data=data, work=work) for word in line.split()]
-        self.usual = SCHEDULES[self.model][0]
 
     def run(self, title: str, methods: list[str], *more: str) -> dict:
         chosen = ["--baseline", methods[0], "--methods", *dict.fromkeys(methods)]
@@ -85,29 +83,29 @@ class Study:
         keep(f"recipe/{self.name}/{title}", self.folder)
         return json.loads((self.folder / "comparison.json").read_text())["tables"][0]["cells"][0]["methods"]
 
-    def search(self) -> str:
-        """Try the stock Trainer's schedules and our candidates with a seed of their own, and return its best."""
-        stock = [scheduled("stock", *one) for one in SCHEDULES[self.model]]
-        ours = [scheduled(f"soft_mixing+adversarial={one}", *self.usual) for one in SEARCHED.get(self.name, [])]
-        stock = stock if ours else stock[:2]
-        found = self.run("search", stock + ours, "--validation_only", "--seeds", "9", "9")
-        return max(stock, key=lambda one: found[one]["best"]["mean"] + found[one]["last"]["mean"])
+    def tried(self, title: str, methods: list[str]) -> dict:
+        return self.run(title, methods, "--validation_only", "--seeds", "9", "9")
 
-    def longer(self) -> None:
-        """Tell the rule's effect from the adversarial pass's, and see whether a loss comes from too short a run."""
-        epochs, rate = self.usual
-        short = [scheduled(one, epochs, rate) for one in ("stock", "soft_mixing", "uniform+adversarial=0.03")]
-        long = [scheduled(one, 2 * epochs, rate) for one in ("stock", "soft_mixing+adversarial=0.03")]
-        self.run("longer", short + long, "--validation_only", "--seeds", "9", "9")
+    def search(self) -> None:
+        methods = ["stock", "soft_mixing", *(f"soft_mixing+adversarial={one}" for one in SEARCHED[self.name])]
+        self.tried("search", [scheduled(one, *SCHEDULES[self.model][0]) for one in methods])
 
     def compare(self) -> None:
-        stock = self.search() if self.name in TUNED else scheduled("stock", *self.usual)
-        rules = ["soft_mixing", "uniform"] if self.name in WITH_UNIFORM else ["soft_mixing"]
-        ours = [scheduled(f"{rule}+finetuning=recommended", *self.usual) for rule in rules]
-        self.run("test", [stock, *ours], "--seeds", "3")
+        kinds = ["stock", "soft_mixing+finetuning=recommended"]
+        sides = [[scheduled(kind, *one) for one in SCHEDULES[self.model]] for kind in kinds]
+        if len(sides[0]) > 1:
+            found = self.tried("tuning", sides[0] + sides[1])
+            sides = [
+                [max(side, key=lambda one: found[one]["best"]["mean"] + found[one]["last"]["mean"])] for side in sides
+            ]
+        (stock,), (ours,) = sides
+        uniform = [ours.replace("soft_mixing", "uniform")] * (self.name in WITH_UNIFORM)
+        self.run("test", [stock, ours, *uniform], "--seeds", "3")
+
+    confirm = compare
 
 
 if __name__ == "__main__":
     data, work, action, *names = sys.argv[1:]
-    for name in names or {"search": SEARCHED, "longer": ["yelp-bert"], "compare": TUNED + UNTUNED}[action]:
+    for name in names or {"search": SEARCHED, "compare": COMPARED, "confirm": CONFIRMED}[action]:
         getattr(Study(name, Path(data), Path(work)), action)()

@@ -1,7 +1,8 @@
-"""Named entities with the stock Trainer and with soft mixing: python benchmarks/token_classification.py WNUT_FOLDER"""
+"""Named entities with the stock Trainer, soft mixing and the recipe: python benchmarks/token_classification.py WNUT"""
 
 import sys
 import tempfile
+from itertools import product
 
 import datasets
 import transformers as tf
@@ -45,17 +46,21 @@ def main(folder: str) -> None:
         return {"entity_f1": 2 * hits / total}
 
     data, results = data.map(encode, remove_columns=data["train"].column_names), {}
-    for cls in (tf.Trainer, InstanceWeightedTrainer):
-        tf.set_seed(0)
+    ours = {"soft_mixing": {}, "recommended": {"finetuning": "recommended"}}
+    for seed, method in product(range(3), ["stock", *ours]):
+        tf.set_seed(seed)
         model = tf.AutoModelForTokenClassification.from_pretrained(BERT, num_labels=len(names))
         with tempfile.TemporaryDirectory() as out:
-            args = tf.TrainingArguments(
-                out, 32, 3, learning_rate=1e-3, save_strategy="no", per_device_eval_batch_size=64
+            options = {"learning_rate": 1e-3, "save_strategy": "no", "per_device_eval_batch_size": 64, "seed": seed}
+            parts = (
+                model,
+                tf.TrainingArguments(out, 32, 3, **options),
+                tf.DataCollatorForTokenClassification(tokenizer),
             )
-            collator = tf.DataCollatorForTokenClassification(tokenizer)
-            trainer = cls(model, args, collator, data["train"], compute_metrics=score)
+            cls = tf.Trainer if method == "stock" else InstanceWeightedTrainer
+            trainer = cls(*parts, data["train"], compute_metrics=score, **ours.get(method, {}))
             trainer.train()
-            results[cls.__name__] = trainer.predict(data["test"]).metrics["test_entity_f1"]
+            results.setdefault(method, []).append(trainer.predict(data["test"]).metrics["test_entity_f1"])
     save("token_classification", results)
 
 

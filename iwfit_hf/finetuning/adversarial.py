@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.trainer_utils import unwrap_peft_model
 
 from ..history.table import Past
-from ..tasks.base import Answers
+from ..tasks.base import Answers, RowScores
 from ..tensors import widest_float
 from .technique import Technique
 
@@ -37,7 +37,7 @@ def _is_time_major(looked_up: Any, given: Any) -> bool:
 
 
 class Adversary(Technique):
-    """Moves each row's embeddings by `radius` times their norm.
+    """Moves each row's embeddings by `radius` times their norm, and by less where `easing` and its loss are high.
 
     The first pass adds zeros to them, whose gradient is the direction. That works where the embedding is frozen too.
     A row's weight and fp16's loss scale only change the gradient's length, so the move depends on the row alone.
@@ -45,8 +45,8 @@ class Adversary(Technique):
 
     extra_passes = 1
 
-    def __init__(self, model: nn.Module, radius: float) -> None:
-        self.embeddings, self.radius = _embeddings(model), radius
+    def __init__(self, model: nn.Module, radius: float, easing: float) -> None:
+        self.embeddings, self.radius, self.easing = _embeddings(model), radius, easing
         self.time_major: bool | None = None
 
     @contextmanager
@@ -75,9 +75,10 @@ class Adversary(Technique):
             turn = (lambda one: one.transpose(0, 1)) if self.time_major else (lambda one: one)
             self.shift = turn(self._move(turn(met[0]), turn(self.shift.grad), inputs.get("attention_mask")))
 
-    def row_term(self, answers: Answers, past: Past) -> None:
+    def row_term(self, answers: Answers, scores: RowScores, past: Past) -> None:
         """Adds nothing, and notes how the pass's tokens belong to rows."""
         self.rows, self.owners = answers.rows, answers.owners
+        self.radii = self.radius * (-self.easing * scores.unsmoothed.detach().nan_to_num()).exp()
 
     def _move(self, vectors: Tensor, gradient: Tensor, mask: Any) -> Tensor:
         places = vectors.shape[:-1]
@@ -94,14 +95,11 @@ class Adversary(Technique):
             real = mask.to(vectors.device).reshape(places) != 0
         else:  # the model has added padding of its own, or the mask is one between positions
             real = slopes > 0
-        size, slope = (self._row_sums(one * real) for one in (vectors.to(wide).square().sum(-1), slopes))
-        factor = (self.radius * (size / slope).sqrt()).where(real & (slope > 0), 0)
-        return (gradient * factor[..., None]).to(vectors.dtype)
-
-    def _row_sums(self, values: Tensor) -> Tensor:
-        """At each position, the sum over that position's row."""
-        if self.owners is None:
-            by_row = values.reshape(self.rows, values.numel() // self.rows)
-            return by_row.sum(1, keepdim=True).expand_as(by_row).reshape(values.shape)
-        owners = self.owners.to(values.device)
-        return values.new_zeros(self.rows).index_add(0, owners, values.flatten())[owners].view_as(values)
+        owners = torch.arange(self.rows, device=real.device).repeat_interleave(places.numel() // self.rows)
+        owners = (owners if self.owners is None else self.owners.to(real.device)).view(places)
+        size, slope = (
+            one.new_zeros(self.rows).index_add(0, owners.flatten(), (one * real).flatten())
+            for one in (vectors.to(wide).square().sum(-1), slopes)
+        )
+        factors = (self.radii.to(size) * (size / slope).sqrt()).where(slope > 0, 0)
+        return (gradient * factors[owners].where(real, 0)[..., None]).to(vectors.dtype)

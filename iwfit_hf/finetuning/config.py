@@ -1,5 +1,6 @@
 """The settings of fine-tuning, apart from the rows' weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -20,6 +21,8 @@ class FineTuningConfig:
         skip_padding: Do no work on padding, in training and in evaluation, wherever that leaves the result unchanged.
         adversarial: Run each row a second time, with its embeddings moved by this share of their norm in the
             direction that raises its loss, and descend the mean of both losses. It doubles the work of a step.
+        adversarial_easing: Multiplies each row's radius by exp(-loss) to this power, so that rows which the model
+            fits badly are moved less. With one class a row, exp(-loss) is the label's probability.
     """
 
     layerwise_lr_decay: float | None = None
@@ -30,6 +33,7 @@ class FineTuningConfig:
     average_parameters: bool = False
     skip_padding: bool = True
     adversarial: float = 0.0
+    adversarial_easing: float = 0.0
 
     def __post_init__(self) -> None:
         decay, groups = self.layerwise_lr_decay, self.layer_groups
@@ -38,6 +42,10 @@ class FineTuningConfig:
         radius = self.adversarial
         if isinstance(radius, bool) or not (isinstance(radius, Real) and 0 <= float(radius) < 1):
             raise ValueError(f"adversarial={radius!r} must be a radius of at least 0 and below 1, such as 0.05.")
+        if not (isinstance(self.adversarial_easing, Real) and 0 <= float(self.adversarial_easing) < math.inf):
+            raise ValueError(
+                f"adversarial_easing={self.adversarial_easing!r} must be a power of at least 0, such as 2."
+            )
         if self.freeze not in (None, "embedding", "encoder"):
             raise ValueError(f'freeze={self.freeze!r} is unknown. Choose "embedding", "encoder" or None.')
         if groups is not None and (

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..history.table import Past
-from ..tasks.base import Answers
+from ..tasks.base import Answers, RowScores
 from .technique import Technique
 
 
@@ -11,7 +11,7 @@ class PredictionPull(Technique):
     def __init__(self, strength: float) -> None:
         self.strength = strength
 
-    def row_term(self, answers: Answers, past: Past) -> Tensor | None:
+    def row_term(self, answers: Answers, scores: RowScores, past: Past) -> Tensor | None:
         """The cross-entropy against the mean probabilities, squared and rescaled. It is 0 at a row's first visit."""
         if past.mean_probs is None:
             return None

@@ -12,7 +12,7 @@ def is_word_model(config: Any) -> bool:
 
 
 def recommended(word_model: bool) -> FineTuningConfig:
-    return FineTuningConfig(adversarial=0.05 if word_model else 0.03)
+    return FineTuningConfig(adversarial=0.2 if word_model else 0.08, adversarial_easing=2.0)
 
 
 def changed_fields(config: FineTuningConfig) -> dict[str, Any]:

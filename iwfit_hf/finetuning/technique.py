@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from ..history.table import Past
-from ..tasks.base import Answers
+from ..tasks.base import Answers, RowScores
 
 
 class Technique(TrainerCallback):
@@ -21,7 +21,7 @@ class Technique(TrainerCallback):
         """Surrounds a piece's forward and backward pass of that number, counted from 0."""
         return nullcontext()
 
-    def row_term(self, answers: Answers, past: Past) -> Tensor | None:
+    def row_term(self, answers: Answers, scores: RowScores, past: Past) -> Tensor | None:
         """An addition to each row's loss. It is weighted with its row, and so is exact however a step is cut up."""
         return None
 

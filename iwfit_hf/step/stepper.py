@@ -93,7 +93,7 @@ class Stepper:
 
         slots = on_device(rows.slots, self.device)
         past = self._weighed.past if self._weighed else self.recorder.table.recall(slots)
-        terms = (technique.row_term(answers, past) for technique in self.techniques)
+        terms = (technique.row_term(answers, scores, past) for technique in self.techniques)
         descended = sum((term for term in terms if term is not None), scores.losses)
         if self._weighed is None:
             seen = self._weigh(rows, slots, answers, scores, past, descended.detach())

@@ -75,7 +75,7 @@ def from_vectors(model, vectors, labels):
     return torch.nn.functional.cross_entropy(model.classifier(features), labels)
 
 
-def both_losses(model, batch, first_target=0):
+def both_losses(model, batch, first_target=0, easing=0):
     """Each has the clean loss's value, which is weighed and recorded, and the gradient of the two losses' mean."""
     losses, counts = [], []
     for row in batch:
@@ -83,7 +83,9 @@ def both_losses(model, batch, first_target=0):
         zeros = torch.zeros_like(vectors, requires_grad=True)
         clean = from_vectors(model, vectors + zeros, labels)
         [slope] = torch.autograd.grad(clean, zeros, retain_graph=True)
-        shift = RADIUS * vectors.detach().norm() * slope / slope.norm().clamp(min=1e-30)
+        shift = (
+            RADIUS * (-easing * clean.detach()).exp() * vectors.detach().norm() * slope / slope.norm().clamp(min=1e-30)
+        )
         mean = (clean + from_vectors(model, vectors + shift, labels)) / 2
         losses.append(mean - mean.detach() + clean.detach())
         counts.append(labels[..., first_target:].numel())
@@ -113,6 +115,15 @@ def test_classifiers_follow_the_definition(build, accumulate, tmp_path):
     assert list(trainer.loss_history.to_dataset()["mean_loss"]) == pytest.approx(means, abs=1e-5)
     with pytest.raises(AssertionError):
         assert_same_parameters(trainer, plain)
+
+
+@pytest.mark.parametrize("build", [bert, cnn])
+def test_easing_moves_a_badly_fitted_row_less(build, tmp_path):
+    model, data = build(), ragged(20, 12)
+    expected = reference(model, data, epochs=3, row_losses=partial(both_losses, easing=2))[0]
+    eased = FineTuningConfig(adversarial=RADIUS, adversarial_easing=2)
+    trainer = fit(tmp_path, model, data, data_collator=pad, finetuning=eased, batch=4, accumulate=2, epochs=3)
+    assert_same_parameters(trainer, expected)
 
 
 def clean_losses(model, batch):
