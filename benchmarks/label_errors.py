@@ -1,78 +1,153 @@
-"""The report's ranking of flipped labels, beside cleanlab with five-fold cross-validation of the same model.
+"""The report's ranking of wrong labels beside cleanlab's, and what correcting its top rows gains.
 
-    python benchmarks/label_errors.py DATA_FOLDER SOURCE_MODEL WORK_FOLDER
+    python benchmarks/label_errors.py DATA WORK rank|round [SETUP ...]
 
-SOURCE_MODEL is a CNN pre-trained on Amazon reviews: `_stages/source` of the main job. Finished runs are not redone.
+A set-up is a data set and a model, such as `noisy-cnn`. Finished runs are not redone.
 """
 
+import json
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
+from cleanlab.filter import find_label_issues
 from cleanlab.rank import get_label_quality_scores
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import StratifiedKFold, train_test_split
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
+from transformers import AutoModel, AutoTokenizer
 
 from iwfit_hf.cli import main as iwfit
 
-from common import save
+from common import RESULTS, save
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MODELS = {
+    "cnn": "cnn --max_seq_length 128",
+    "bert": "google/bert_uncased_L-2_H-128_A-2 --max_seq_length 64 --learning_rate 5e-4",
+    "minilm": f"{MINILM} --max_seq_length 64 --learning_rate 1e-4 --num_train_epochs 1 --rule uniform",
+}
+RANKED = ["noisy-cnn", "noisy-bert", "rare-cnn", "rare-bert", "trec-cnn", "yelp-cnn", "rules-cnn", "noisy-minilm"]
+FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
 
 
 def flipped(rows: pd.DataFrame, share: float) -> pd.DataFrame:
     """That share of the labels, each moved to another class at random."""
     rng = np.random.default_rng(0)
     ids, names = pd.factorize(rows.label, sort=True)
-    wrong = rng.permutation(len(rows)) < share * len(rows)
-    return rows.assign(label=names[(ids + wrong * rng.integers(1, len(names), len(rows))) % len(names)], wrong=wrong)
+    moves = (rng.permutation(len(rows)) < share * len(rows)) * rng.integers(1, len(names), len(rows))
+    return rows.assign(true_label=rows.label, label=names[(ids + moves) % len(names)])
 
 
-def train(folder: Path, flags: str, rows: pd.DataFrame, validation: pd.DataFrame) -> str:
+def splits(name: str, data: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Training and validation rows. The ranking was tuned on others: the rest of noisy-ag, and Yelp 2016."""
+    if name in ("noisy", "rules"):
+        folder = data / "noisy" / {"noisy": "noisy-ag", "rules": "trec-rules"}[name]
+        return pd.read_parquet(folder / "train.parquet")[:3000], pd.read_parquet(folder / "validation.parquet")[:500]
+    folder = {"rare": "ulmfit/ag-news", "trec": "ulmfit/trec", "yelp": "reviews/yelp-2017"}[name]
+    rows = pd.read_parquet(data / folder / "train.parquet").sample(frac=1, random_state=0)[:4000]
+    if name == "rare":
+        rows = rows[(rows.label != rows.label.max()) | (rows.groupby("label").cumcount() % 15 == 0)]
+    rows = flipped(rows, {"rare": 0.08, "trec": 0.2, "yelp": 0.2}[name])
+    return rows[300:], rows[:300]
+
+
+def train(folder: Path, flags: str, rows: pd.DataFrame, validation: pd.DataFrame) -> Path:
     if not (folder / "out/all_results.json").exists():
         (folder / "data").mkdir(parents=True, exist_ok=True)
         for name, part in [("train", rows), ("validation", validation), ("test", validation[:10])]:
             part.to_parquet(folder / f"data/{name}.parquet", index=False)
-        iwfit(f"train --target {folder}/data --output_dir {folder}/out --disable_tqdm true {flags}".split())
-    return str(folder / "out")
+        line = f"train --target {folder}/data --label_column label --output_dir {folder}/out --disable_tqdm true"
+        iwfit(f"{line} --model_name_or_path {flags}".split())
+    return folder / "out"
 
 
-def judge(wrong: pd.Series, score: np.ndarray) -> dict:
-    return {"auroc": roc_auc_score(wrong, score), "top_100": wrong.to_numpy()[np.argsort(-score)[:100]].mean()}
+def report(model: Path) -> pd.DataFrame:
+    iwfit(["report", str(model), "--format", "parquet"])
+    return pd.read_parquet(model / "_iwfit/report.parquet").query("split == 'train'")
 
 
-def compare(folder: Path, flags: str, rows: pd.DataFrame, validation: pd.DataFrame) -> dict:
-    iwfit(["report", train(folder / "all", flags, rows, validation), "--format", "parquet"])
-    report = pd.read_parquet(folder / "all/out/_iwfit/report.parquet").query("split == 'train'")
-    results = {"report": judge(report.wrong, report.error_score.to_numpy())}
-    results["mean_loss"] = judge(report.wrong, report.mean_loss.to_numpy())
-
-    ids, names = pd.factorize(rows.label, sort=True)
+def held_out_probabilities(folder: Path, flags: str, rows: pd.DataFrame, validation: pd.DataFrame) -> np.ndarray:
+    names = sorted(set(rows.label))
     probs = np.zeros((len(rows), len(names)))
-    for fold, (seen, unseen) in enumerate(StratifiedKFold(5, shuffle=True, random_state=0).split(rows, ids)):
+    for fold, (seen, unseen) in enumerate(FOLDS.split(rows, rows.label)):
         model = train(folder / f"fold-{fold}", f"{flags} --rule uniform", rows.iloc[seen], validation)
         held_out, answers = folder / f"fold-{fold}/held_out.parquet", folder / f"fold-{fold}/answers.parquet"
         if not answers.exists():
             rows.iloc[unseen].to_parquet(held_out)
-            iwfit(["predict", model, str(held_out), "--output", str(answers)])
+            iwfit(["predict", str(model), str(held_out), "--output", str(answers)])
         probs[unseen] = pd.read_parquet(answers)[[f"probability_{name}" for name in names]]
-    return results | {
-        f"cleanlab_{method}": judge(rows.wrong, -get_label_quality_scores(ids, probs, method=method))
-        for method in ("self_confidence", "normalized_margin")
+    return probs
+
+
+@torch.inference_mode()
+def on_embeddings(rows: pd.DataFrame) -> np.ndarray:
+    """cleanlab's own advice for text: logistic regression on a sentence encoder."""
+    tokenizer, model, parts = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM), []
+    for start in range(0, len(rows), 32):
+        texts = list(rows.text[start : start + 32])
+        batch = tokenizer(texts, padding=True, truncation=True, max_length=64, return_tensors="pt")
+        parts.append((model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1))
+    vectors = torch.nn.functional.normalize(torch.cat(parts))
+    return cross_val_predict(LogisticRegression(max_iter=400), vectors, rows.label, cv=FOLDS, method="predict_proba")
+
+
+def rank(name: str, data: Path, work: Path) -> dict:
+    task, model = name.split("-")
+    rows, validation = splits(task, data)
+    wrong, ids = (rows.label != rows.true_label).to_numpy(), pd.factorize(rows.label, sort=True)[0]
+    rare = ~wrong & (rows.true_label == rows.true_label.value_counts().idxmin()).to_numpy()
+
+    def judged(score: np.ndarray, estimate: int) -> dict:
+        top = np.argsort(-score)[:100]
+        counts = {"top_100": wrong[top].sum(), "rare_in_top_100": rare[top].sum(), "estimate": estimate}
+        return {"auroc": roc_auc_score(wrong, score)} | {key: int(count) for key, count in counts.items()}
+
+    ours = report(train(work / name / "all", MODELS[model], rows, validation))
+    found = {"rows": len(rows), "wrong": int(wrong.sum())}
+    found["report"] = judged(ours.error_score.to_numpy(), ours.likely_wrong.sum())
+    found["losses_alone"] = judged((ours.early_loss + ours.final_loss).to_numpy(), 0)
+    probs = (
+        on_embeddings(rows)
+        if model == "minilm"
+        else held_out_probabilities(work / name, MODELS[model], rows, validation)
+    )
+    return found | {
+        "cleanlab": judged(-get_label_quality_scores(ids, probs), find_label_issues(ids, probs, n_jobs=1).sum())
     }
 
 
-def main(data: str, source_model: str, work: str) -> None:
-    yelp = [pd.read_parquet(f"{data}/reviews/yelp-2017/{name}.parquet") for name in ("train", "validation")]
-    questions = pd.read_parquet(f"{data}/ulmfit/trec/train.parquet")
-    trec = train_test_split(questions, test_size=0.1, random_state=0, stratify=questions.label)
-    from_amazon = f"--model_name_or_path {source_model} --max_seq_length 512 --num_train_epochs 3"
-    results = {}
-    for name, splits, flags in [("yelp", yelp, from_amazon), ("trec", trec, "--model_name_or_path cnn")]:
-        for share in (0.2, 0.1):
-            noisy = [flipped(split, share) for split in splits]  # the validation rows are as noisy
-            results[f"{name}_{share}"] = compare(Path(work, f"{name}_{share}"), flags, *noisy)
-            save("label_errors", results)
+def mending(name: str, data: Path, work: Path) -> dict:
+    """Each seed's accuracy on the reference labels of the test rows, after a share of the rows is given its own."""
+    rows, validation = splits("noisy", data)
+    found: dict[str, list] = {}
+    for seed in range(3):
+        flags = f"{MODELS[name.split('-')[1]]} --seed {seed}"
+        models = {"none": train(work / name / f"seed-{seed}", flags, rows, validation)}
+        table = report(models["none"])
+        for share in (5, 10):
+            count = len(table) * share // 100
+            for how, chosen in [
+                ("top", table.nsmallest(count, "error_rank")),
+                ("random", table.sample(count, random_state=seed)),
+            ]:
+                (folder := work / name / f"seed-{seed}-{how}-{share}").mkdir(exist_ok=True)
+                chosen.assign(correction=chosen.true_label).to_csv(folder / "corrections.csv", index=False)
+                models[f"{how} {share}%"] = train(
+                    folder, f"{flags} --corrections {folder}/corrections.csv", rows, validation
+                )
+        for how, model in models.items():
+            if not (scores := model.with_name("scores.json")).exists():
+                iwfit(["evaluate", str(model), str(data / "noisy/noisy-ag/test.parquet"), "--output", str(scores)])
+            found.setdefault(how, []).append(json.loads(scores.read_text())["accuracy"])
+    return found
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    data, work, action, *names = sys.argv[1:]
+    for name in names or (RANKED if action == "rank" else ["noisy-cnn", "noisy-bert"]):
+        result = {"rank": rank, "round": mending}[action](name, Path(data), Path(work))
+        stored = RESULTS / f"label_errors_{action}.json"
+        save(stored.stem, (json.loads(stored.read_text()) if stored.exists() else {}) | {name: result})

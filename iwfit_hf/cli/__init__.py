@@ -9,18 +9,19 @@ from ..messages import plain_errors
 from .jobs import TransferJob, ULMFiTJob
 
 SUMMARY = """Each command has a --help of its own.
-  train    pre-train on a source, then fine-tune on a target with instance weights
-  ulmfit   ULMFiT's three stages
-  compare  several methods over several seeds, and whether they differ
-  predict  label the rows of a file
-  report   a page and a table about a run's rows
+  train     pre-train on a source, then fine-tune on a target with instance weights
+  ulmfit    ULMFiT's three stages
+  compare   several methods over several seeds, and whether they differ
+  predict   label the rows of a file
+  evaluate  score a model on labelled rows, alone or against another
+  report    a page and a table about a run's rows
 """
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = ArgumentParser("iwfit", epilog=SUMMARY, formatter_class=RawDescriptionHelpFormatter)
-    parser.add_argument("command", choices=["train", "ulmfit", "compare", "predict", "report"])
+    parser.add_argument("command", choices=["train", "ulmfit", "compare", "predict", "evaluate", "report"])
     command = parser.parse_args(words[:1]).command
     with plain_errors():
         if command in ("train", "ulmfit"):

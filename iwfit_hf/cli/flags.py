@@ -9,6 +9,7 @@ from typing import Any
 from transformers import HfArgumentParser, TrainingArguments, logging
 from transformers.hf_argparser import string_to_bool
 
+from ..data.problems import IN_WORDS
 from ..messages import plain_warnings, say
 from ..weighting.rules import RULES
 
@@ -35,11 +36,20 @@ def add_reading(parser: ArgumentParser, prefix: str = "", labelled: bool = True)
     add(f"--{prefix}text_pair_column", help="the second text of a pair")
     if labelled:
         add(f"--{prefix}label_column", help="a name, or a place counted from 1")
+        add(f"--{prefix}problem_type", choices=list(IN_WORDS), help=", or ".join(IN_WORDS.values()))
+        add(f"--{prefix}split_column", help="a column that says train, validation or test; never guessed")
     add(f"--{prefix}encoding", help="such as utf-8 or cp1252")
     add(f"--{prefix}separator", help='one character, or "tab"')
     add(f"--{prefix}header", type=int, help="the header's row number, or 0 if there is none")
     add(f"--{prefix}sheet", help="a workbook's sheet")
     add(f"--{prefix}config_name", help="a Hub data set's configuration")
+
+
+def add_running(parser: ArgumentParser) -> None:
+    """For a command that runs a trained model."""
+    parser.add_argument("--batch_size", type=positive, help="64 by default")
+    parser.add_argument("--max_seq_length", type=positive, help="by default the length used in training")
+    parser.add_argument("--trust_remote_code", action="store_true", help="let a Hub model run its own code")
 
 
 def _add_configs(parser: ArgumentParser) -> None:
@@ -57,6 +67,7 @@ def _add_configs(parser: ArgumentParser) -> None:
     add = parser.add_argument_group("fine-tuning").add_argument
     add("--finetuning", choices=["recommended"], help="the best measured defaults for the flags below")
     add("--adversarial", type=float, help="the radius of a second, perturbed pass")
+    add("--adversarial_easing", type=float, help="multiplies a row's radius by exp(-loss) to this power")
     add("--layerwise_lr_decay", type=float, help="each lower group's share of the rate above")
     add("--layer_groups", nargs="+", help="module names, bottom to top; commas join several")
     add("--freeze", choices=["embedding", "encoder"], help="keep that part fixed")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..comparison.summary import is_comparison, write_summary
-from ..messages import say
-from ..report.writing import write_report
+from ..messages import listing, plain_warnings, say
+from ..report.writing import write
 
 
 def main(argv: Sequence[str]) -> None:
@@ -17,5 +17,9 @@ def main(argv: Sequence[str]) -> None:
     if is_comparison(Path(given.folder)):
         write_summary(Path(given.folder))
     else:
-        page = write_report(given.folder, table_format=given.format)
-        say(f"Wrote {page} and {page.with_suffix(f'.{given.format}')}")
+        plain_warnings()
+        written = write(given.folder, None, given.format)
+        say(f"Wrote {written.page} and {written.table}")
+        if written.wrong:
+            say(f"Evidently wrong labels: about {listing(f'{n:,} {split}' for split, n in written.wrong.items())}")
+        say("Mend rows on the page or in the table's column correction, and train again with --corrections FILE.")

@@ -22,7 +22,8 @@ from .settings import METHODS, NEED_SOURCE, SET_FOR_EACH_RUN, RunSettings, Study
 _NOT_OWN = re.compile(
     r"source.*|target|model_name_or_path|pooling|word_vectors|label_map|max_(source|eval|predict)_samples|seed|"
     r"data_seed|validation_only|(text|text_pair|label|date)_column|date_format|.*_from|rule|output_dir|encoding|"
-    r"separator|header|sheet|config_name|" + "|".join(one.name for one in fields(Study))
+    r"separator|header|sheet|config_name|corrections|problem_type|split_column|"
+    + "|".join(one.name for one in fields(Study))
 )
 
 

@@ -15,10 +15,12 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from ..data.flipping import flip_labels
+from ..data.problems import IN_WORDS, SINGLE
 from ..jobs import backbones, transfer
 from ..jobs.arguments import training_arguments
 from ..jobs.description import content_digest, file_digests
 from ..jobs.encoding import encode
+from ..jobs.heads import match_classes
 from ..jobs.settings import Settings
 from ..jobs.stages import fine_tuning, watch_classifier
 from ..jobs.target import Target
@@ -48,6 +50,12 @@ def measure(settings: Settings, work: Path) -> dict[str, float]:
     """The rows that there are, and the seconds that one takes to train on and to score."""
     with _scratch(settings, work) as args:
         target, source, start = transfer.prepare(settings)
+        for data in filter(None, [target, source]):
+            if data.problem != SINGLE:
+                raise ValueError(
+                    f"A comparison needs one class a row, and this data has {IN_WORDS[data.problem]}. Pass "
+                    f"--{'source_' * (data is source)}problem_type {SINGLE}, or compare two models by iwfit evaluate."
+                )
         arguments, _ = fine_tuning(start, target, args)
     rows, size = arguments["train_dataset"], args.per_device_train_batch_size
     model, rng = start.model.to(args.device), np.random.default_rng(0)
@@ -98,7 +106,7 @@ def _compare(kind: str, settings: Settings, args: TrainingArguments, source_word
     if source_words is not None:
         groups |= row_groups.by_words(target.splits["test"], source_words)
     if source:  # which only the method `all` has
-        backbones.match_classes(start.model, start.labels, list(dict.fromkeys(source.labels)), "Source")
+        match_classes(start.model, start.labels, list(dict.fromkeys(source.labels)), "Source")
         start = replace(start, labels=backbones.classes(start.model))
     arguments, test_rows = fine_tuning(start, target, args)
     if source:

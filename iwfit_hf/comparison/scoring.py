@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..report.rows import predict_in_order
+from ..report.standing import predict_in_order
 from . import storage
 
 

@@ -45,6 +45,11 @@ def difference(scores: dict[str, Any]) -> str:
     return f"**{text}**" if found["verdict"] in ("better", "worse") else text
 
 
+def _macro_f1(found: dict[str, Any]) -> str:
+    known = [found[when]["macro_f1"]["mean"] for when in EPOCHS if "macro_f1" in found[when]]
+    return ", ".join(f"{one:.3f}" for one in known)
+
+
 def _both_epochs(best: dict[str, Any], last: dict[str, Any]) -> list[str]:
     return [accuracy(best), difference(best), accuracy(last), difference(last)]
 
@@ -62,8 +67,8 @@ def main_table(table: dict[str, Any], baseline: str) -> str:
                 paper += f" ({published[method] - published[baseline]:+.2f})"
             title = _text(cell["title"]) if place == 0 and len(table["cells"]) > 1 else ""
             scores = _both_epochs(found["best"], found["last"])
-            rows.append([title, _code(method), str(len(found["seeds"])), *scores, paper])
-    return grid(["setting", "method", "runs", *_SCORES, "the paper"], rows)
+            rows.append([title, _code(method), str(len(found["seeds"])), *scores, _macro_f1(found), paper])
+    return grid(["setting", "method", "runs", *_SCORES, "macro F1, best and last", "the paper"], rows)
 
 
 def group_table(cell: dict[str, Any]) -> str:
@@ -88,6 +93,16 @@ def verdicts(table: dict[str, Any], baseline: str) -> Iterator[str]:
             parts += [f"at the {epoch}, {' and '.join(said)}"] * bool(said)
         if parts:
             yield f"- {_code(method)} against {_code(baseline)}: {'; '.join(parts)}."
+
+
+def open_questions(table: dict[str, Any]) -> Iterator[str]:
+    for cell in table["cells"] if len(table["cells"]) == 1 else ():
+        for method, found in cell["methods"].items():
+            for when, epoch in EPOCHS.items():
+                if needs := found[when].get("difference", {}).get("needs"):
+                    rows = f" and {needs['rows']:,} {cell['scored']} rows" * (needs["rows"] > cell["rows"])
+                    margin = f"±{100 * needs['margin']:.1f} points"
+                    yield f"- {_code(method)} at the {epoch} needs about {needs['seeds']} seeds{rows} for {margin}."
 
 
 def _cautions(cells: list[dict[str, Any]]) -> Iterator[str]:
@@ -126,7 +141,7 @@ def markdown(summary: dict[str, Any]) -> str:
             parts[-1] += f" Only {table['finished_runs']} of its {table['runs']} runs have finished."
         parts.append(main_table(table, baseline))
         parts += [group_table(cell) for cell in cells if table["curves"] and cell["groups"]]
-        parts.append("\n".join(verdicts(table, baseline)))
+        parts.append("\n".join([*verdicts(table, baseline), *open_questions(table)]))
     parts.append(" ".join(_cautions([cell for table in summary["tables"] for cell in table["cells"]])))
     parts.append(f"Not run: {', '.join(idle)}." * bool(idle))
     return "\n\n".join(filter(None, parts))

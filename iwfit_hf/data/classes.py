@@ -1,4 +1,4 @@
-"""From the label columns of all a source's tables to one list of classes, and each row's ids."""
+"""From the label columns of all a source's tables to one list of classes, and each row's ids or score."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from .columns import match_column, named_column
 from .label_lists import label_lists
 from .labels import class_names, label_key, spelling
 from .options import ReadOptions
+from .problems import SCORES, SEVERAL, SINGLE
+from .scores import are_scores, as_score, is_missing
 from .tables import Table, as_text, text_array
 
 
@@ -63,21 +65,45 @@ def read_labels(table: Table, split: str, options: ReadOptions, with_text: np.nd
     return labels
 
 
-def number_labels(
-    columns: list[LabelColumn], declared: list[str], options: ReadOptions, allow_several: bool
-) -> tuple[list[str], list[pa.Array]]:
-    """The classes, and for each column an id a row, or a list of ids if any row has several. Null is no label."""
-    where = f'The column "{options.label_column}" of {columns[0].table.file}'
-    remedy = f"Name the label column with {options.flag('label_column')}."
-    try:
-        parts = label_lists({cell for column in columns for cell in column.cells if isinstance(cell, str)})
-    except ValueError as error:
-        raise ValueError(f"{where} holds no classes: {error}. {remedy}") from None
-    lists = [[parts[cell] if isinstance(cell, str) else cell for cell in column.cells] for column in columns]
+@dataclass(frozen=True)
+class Labels:
+    problem: str
+    names: list[str]
+    arrays: list[pa.Array]  # for each column, a row's id, list of ids or score. Null is no label
+
+
+def _counts(columns: list[LabelColumn], lists: list[list[list[str] | None]]) -> Counter[str]:
     counts: Counter[str] = Counter()
     for column, cells in zip(columns, lists):
         for labels, count in zip(cells, np.bincount(column.codes).tolist()):
             counts.update(dict.fromkeys(labels or [] if count else [], count))
+    return counts
+
+
+def _scores(column: LabelColumn, lists: list[list[str] | None], options: ReadOptions) -> pa.Array:
+    values = [as_score(one[0]) if one and len(one) == 1 else None for one in lists]
+    for place in np.unique(column.codes):
+        if values[place] is None and not all(map(is_missing, lists[place] or [])):
+            raise ValueError(
+                f'{column.first_row(place)} has {column.cells[place]!r} in "{options.label_column}", which is read as '
+                f"scores. Write a plain number such as 1234.5, or pass {options.flag('problem_type')} {SINGLE}."
+            )
+    return pa.array(values, pa.float64()).take(column.codes)
+
+
+def number_labels(columns: list[LabelColumn], declared: list[str], options: ReadOptions, guess_scores: bool) -> Labels:
+    where = f'The column "{options.label_column}" of {columns[0].table.file}'
+    remedy, problem = f"Name the label column with {options.flag('label_column')}.", options.problem_type
+    try:
+        distinct = {cell for column in columns for cell in column.cells if isinstance(cell, str)}
+        parts = label_lists(distinct, problem == SEVERAL if problem else None)
+    except ValueError as error:
+        raise ValueError(f"{where} holds no classes: {error}. {remedy}") from None
+    lists = [[parts[cell] if isinstance(cell, str) else cell for cell in column.cells] for column in columns]
+    counts, single = _counts(columns, lists), all(len(one or []) < 2 for cells in lists for one in cells)
+    guessing = guess_scores and single and not declared and not problem
+    if problem == SCORES or (guessing and are_scores(counts, str(options.label_column))):
+        return Labels(SCORES, [], [_scores(column, cells, options) for column, cells in zip(columns, lists)])
     if len(counts) > limits.CLASSES:
         raise ValueError(f"{where} has {len(counts):,} values, and the limit is {limits.CLASSES:,} classes. {remedy}")
     known = set(map(label_key, declared))
@@ -93,14 +119,13 @@ def number_labels(
 
     rows = [list(map(numbers, cells)) for cells in lists]
     several = (one.first_row(n) for one, cells in zip(columns, rows) for n, x in enumerate(cells) if x and x[1:])
-    if (example := next(several, None)) is None:
-        arrays = [pa.array([one[0] if one else None for one in cells], pa.int64()) for cells in rows]
-    elif allow_several:
+    example = next(several, None)
+    if example and problem == SINGLE:
+        raise ValueError(f'{example} has several labels in "{options.label_column}", where one is needed. Keep one.')
+    if example and not problem:
         say(f"{example} has several labels, so each row gets a list")
+    if (problem := problem or (SEVERAL if example else SINGLE)) == SEVERAL:
         arrays = [pa.array(cells, pa.list_(pa.int64())) for cells in rows]
     else:
-        raise ValueError(
-            f'{example} has several labels in "{options.label_column}". The commands need one label a row. If that is '
-            "one label, write it without a comma, semicolon or bar."
-        )
-    return names, [array.take(column.codes) for array, column in zip(arrays, columns)]
+        arrays = [pa.array([one[0] if one else None for one in cells], pa.int64()) for cells in rows]
+    return Labels(problem, names, [array.take(column.codes) for array, column in zip(arrays, columns)])

@@ -33,11 +33,15 @@ def _joins_labels(mark: str, cells: list[str]) -> bool:
     return mostly_alone or (len(parts) < len(joined) and len({*map(len, rows)}) > 1)
 
 
-def label_lists(cells: Collection[str]) -> dict[str, list[str]]:
-    """For each distinct cell of a column, since one cell alone cannot tell `1,2` from `4,5`."""
+def label_lists(cells: Collection[str], joined: bool | None = None) -> dict[str, list[str]]:
+    """For each distinct cell of a column, since one cell alone cannot tell `1,2` from `4,5`.
+
+    `joined` says whether a mark joins labels, where the user has settled that.
+    """
     found = {cell: _literal(cell) for cell in cells}
     plain = [one for one in found.values() if isinstance(one, str)]
-    mark = next((mark for mark in ";|," if _joins_labels(mark, plain)), None)
+    marks = [] if joined is False else [mark for mark in ";|," if any(mark in cell for cell in plain)]
+    mark = next((mark for mark in marks if _joins_labels(mark, plain)), marks[0] if joined and marks else None)
     lists = [one for one in found.values() if isinstance(one, list)]
     one_hot = len({*map(len, lists)}) == 1 and len(lists[0]) > 1 and all(x in (0, 1) for one in lists for x in one)
     for cell, one in found.items():

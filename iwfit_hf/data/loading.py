@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import datasets
 import numpy as np
@@ -11,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..messages import listing, say
+from ..messages import listing, say, warn
 from .classes import number_labels, read_labels
 from .columns import (
     adopt_columns,
@@ -23,10 +24,11 @@ from .columns import (
     read_texts,
 )
 from .labels import spelling
-from .names import unique_name
+from .names import plain_name, unique_name
 from .options import ReadOptions
+from .problems import IN_WORDS, SCORES, SINGLE, feature, label_names, problem_of
 from .repeats import warn_of_repeats
-from .sources import read_source
+from .sources import Splits, read_source
 from .tables import Table, stack
 
 OWN_COLUMNS = ["text", "text_pair", "label", "weight", "source_file", "source_row"]
@@ -67,21 +69,54 @@ def load_text_dataset(
     """
     columns = (text_column, label_column, text_pair_column, weight_column)
     options = ReadOptions(*columns, encoding, separator, header, sheet, config_name)
-    return load_text_data(source, options, several_labels=True).splits
+    return load_text_data(source, options, guess_scores=False).splits
 
 
 def load_text_data(
-    source: str | os.PathLike, options: ReadOptions, fallback: ReadOptions | None = None, several_labels: bool = False
+    source: str | os.PathLike, options: ReadOptions, fallback: ReadOptions | None = None, guess_scores: bool = True
 ) -> TextData:
     """`fallback` names columns to use where `options` names none and the source has them."""
     found = read_source(source, options)
-    if "train" not in found and len(found) == 1:
+    if "train" not in found and len(found) == 1 and not options.split_column:
         found = {"train": found.popitem()[1]}
     if not sum(len(table.data) for table in found.get("train", [])):
         raise ValueError(
             f"{source} has no training rows (splits: {listing(found)}). Add some, or name a file train.*."
         )
-    first = found["train"][0]
+    data = _labelled(source, found, "train", options, fallback, guess_scores)
+    train = data.splits["train"]
+    if not options.split_column and guess_scores and "split" in map(plain_name, train.column_names) and len(found) < 2:
+        say(f"{source}: the column 'split' is not used. {options.flag('split_column')} split would take its splits.")
+    if (problem := problem_of(train)) != SCORES:
+        ids, names = train.with_format("arrow", columns=["label"])[:]["label"], label_names(train)
+        sizes = np.bincount(ids if problem == SINGLE else pc.list_flatten(ids), minlength=len(names))
+        say(f"{source}: training rows by class: {listing(f'{name!r} {size:,}' for name, size in zip(names, sizes))}")
+        if guess_scores and (lone := (sizes == 1).sum()) > max(len(names) / 2, 20):
+            warn(f"{lone:,} of the {len(names):,} classes have one row. Write scores as plain numbers, without units.")
+    warn_of_repeats(data.splits)
+    return data
+
+
+def load_test_rows(source: str | os.PathLike, options: ReadOptions, fallback: ReadOptions) -> datasets.Dataset:
+    """The test split if there is one, else the validation split, and else all rows."""
+    found = read_source(source, options)
+    name = next((name for name in ("test", "validation", *found) if name in found), None)
+    if name is None or not sum(len(table.data) for table in found[name]):
+        raise ValueError(f"{source} has no rows. Give a file with texts and labels.")
+    if len(found) > 1:
+        say(f"{source}: scoring its {name} split")
+    return _labelled(source, {"test": found[name]}, "test", options, fallback, False).splits["test"]
+
+
+def _labelled(
+    source: str | os.PathLike,
+    found: Splits,
+    main: str,
+    options: ReadOptions,
+    fallback: ReadOptions | None,
+    guess_scores: bool,
+) -> TextData:
+    first = found[main][0]
     options = adopt_columns(first, options, fallback)
     texts = find_text_columns(first, options)
     extra = [
@@ -94,17 +129,19 @@ def load_text_data(
 
     tables = [(split, table, _standard_columns(table, split, options)) for split in found for table in found[split]]
     columns = [read_labels(table, split, options, has_text(rows["text"])) for split, table, rows in tables]
-    names, labels = number_labels(columns, first.class_names(str(options.label_column)) or [], options, several_labels)
+    labels = number_labels(columns, first.class_names(str(options.label_column)) or [], options, guess_scores)
+    if guess_scores and not options.problem_type:
+        guess = f"{IN_WORDS[labels.problem]} ({labels.problem})"
+        say(f"{source}: the labels are read as {guess}. {options.flag('problem_type')} overrides that.")
     data = TextData(datasets.DatasetDict(), [], options)
     for split in found:
-        parts = [rows.add_column(1, "label", ids) for (own, _, rows), ids in zip(tables, labels) if own == split]
-        _add_split(data, split, stack(parts), names)
-    if "train" not in data.splits:
-        raise ValueError(f"No training row of {source} has both a text and a label. Check the two columns.")
-    ids = data.splits["train"].with_format("arrow", columns=["label"])[:]["label"]
-    sizes = np.bincount(pc.list_flatten(ids) if pa.types.is_list(ids.type) else ids, minlength=len(names))
-    say(f"{source}: training rows by class: {listing(f'{name!r} {size:,}' for name, size in zip(names, sizes))}")
-    warn_of_repeats(data.splits)
+        own = [
+            rows.add_column(1, "label", ids) for (name, _, rows), ids in zip(tables, labels.arrays) if name == split
+        ]
+        _add_split(data, split, stack(own), feature(labels.problem, labels.names))
+    if main not in data.splits:
+        kind = main.replace("train", "training")
+        raise ValueError(f"No {kind} row of {source} has both a text and a label. Check the two columns.")
     return data
 
 
@@ -137,7 +174,7 @@ def _standard_columns(table: Table, split: str, options: ReadOptions) -> pa.Tabl
     return pa.table(own)
 
 
-def _add_split(data: TextData, split: str, rows: pa.Table, names: list[str]) -> None:
+def _add_split(data: TextData, split: str, rows: pa.Table, label: Any) -> None:
     with_text, with_label = has_text(rows["text"]), rows["label"].is_valid().to_numpy()
     for lacking, what in [(~with_text, "text"), (with_text & ~with_label, "label")]:
         if lacking.any():
@@ -147,8 +184,8 @@ def _add_split(data: TextData, split: str, rows: pa.Table, names: list[str]) -> 
         data.unlabelled.append(rows["text"].filter(with_text & ~with_label))
     usable = np.flatnonzero(with_text & with_label)
     if len(usable):
-        features, label = datasets.Features.from_arrow_schema(rows.schema), datasets.ClassLabel(names=names)
-        features["label"] = datasets.List(label) if pa.types.is_list(rows["label"].type) else label
+        features = datasets.Features.from_arrow_schema(rows.schema)
+        features["label"] = label
         info = datasets.DatasetInfo(features=features)
         # Given no fingerprint, `datasets` would pickle the whole table to make one. `select` copies nothing either.
         whole = datasets.Dataset(rows, info=info, fingerprint=uuid.uuid4().hex)

@@ -21,6 +21,8 @@ class ReadOptions:
     prose: bool = False  # a .txt file is then lines of text, never a table
     flag_prefix: str = ""  # so that a message about the source names --source_text_column
     verbatim: bool = False  # keep every row, and each cell as it was typed
+    problem_type: str | None = None
+    split_column: str | None = None
 
     def __post_init__(self) -> None:
         if self.separator in ("tab", "\\t"):

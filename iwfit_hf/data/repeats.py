@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import datasets
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ..messages import warn
 
@@ -14,11 +15,15 @@ def column_values(split: datasets.Dataset, name: str) -> np.ndarray:
 
 
 def text_keys(split: datasets.Dataset) -> np.ndarray:
+    return np.concatenate([table_keys(batch) for batch in split.with_format("arrow").iter(5000)])
+
+
+def table_keys(rows: pa.Table) -> np.ndarray:
     """A 64-bit hash of each row's text, which ignores case and spacing."""
-    names = [name for name in ("text", "text_pair") if name in split.column_names]
+    names = [name for name in ("text", "text_pair") if name in rows.column_names]
     keys = []
-    for batch in split.with_format("arrow", columns=names).iter(5000):
-        texts = map("\0".join, zip(*(batch[name].to_pylist() for name in names)))
+    for start in range(0, len(rows), 5000):
+        texts = map("\0".join, zip(*(rows[name].slice(start, 5000).to_pylist() for name in names)))
         plain = np.array([" ".join(text.casefold().split()).encode() for text in texts], dtype=object)
         keys.append(pd.util.hash_array(plain, categorize=False))
     return np.concatenate(keys)

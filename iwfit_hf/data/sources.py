@@ -9,12 +9,12 @@ import datasets
 import numpy as np
 
 from ..messages import listing, say, suggestion
-from .columns import holds_text
+from .columns import holds_text, named_column
 from .files import File, blamed, opened, unpacked_name
 from .formats import read_file
 from .limits import TEXT_CHARACTERS, Budget
 from .options import ReadOptions
-from .tables import Table, from_records, plain_types
+from .tables import Table, from_records, plain_types, text_array
 
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -110,7 +110,27 @@ def _folder(root: Path, options: ReadOptions) -> Splits:
     return found
 
 
+def _by_column(found: Splits, options: ReadOptions) -> Splits:
+    result: Splits = {"unlabelled": found.pop("unlabelled")} if "unlabelled" in found else {}
+    for table in (table for tables in found.values() for table in tables):
+        name = named_column(table, str(options.split_column), options.flag("split_column"))
+        cells = text_array(table.data[name]).fill_null("").dictionary_encode()
+        roles = np.array([_SPLITS.get(cell.strip().lower(), "") for cell in cells.dictionary.to_pylist()])
+        if not (known := (roles := roles[cells.indices.to_numpy()]) != "").all():
+            row, cell = table.numbers[known.argmin()], cells[known.argmin()].as_py()
+            raise ValueError(f'Row {row} of {table.file} has {cell!r} in "{name}". Write train, validation or test.')
+        for role in dict.fromkeys(roles.tolist()):
+            data = table.data.drop_columns(name).filter(roles == role)
+            result.setdefault(role, []).append(Table(data, table.file, table.numbers[roles == role]))
+    return result
+
+
 def read_source(source: str | os.PathLike, options: ReadOptions) -> Splits:
+    found = _read(source, options)
+    return _by_column(found, options) if options.split_column else found
+
+
+def _read(source: str | os.PathLike, options: ReadOptions) -> Splits:
     path = Path(source).expanduser()
     if path.is_dir():
         return _folder(path, options)

@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..messages import listing, say, suggestion
 from .names import plain_name
+from .problems import strata
 from .repeats import column_values, text_keys, warn_of_overlap
 
 SHARE, MOST = 0.1, 10_000
@@ -25,7 +26,7 @@ def _stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarra
 def sample(split: datasets.Dataset, size: int | None, seed: int) -> datasets.Dataset:
     if size is None or size >= len(split):
         return split
-    return split.select(np.sort(_stratified_order(column_values(split, "label"), np.random.default_rng(seed))[:size]))
+    return split.select(np.sort(_stratified_order(strata(split), np.random.default_rng(seed))[:size]))
 
 
 def complete_splits(splits: datasets.DatasetDict, wanted: list[str], seed: int) -> datasets.DatasetDict:
@@ -35,7 +36,7 @@ def complete_splits(splits: datasets.DatasetDict, wanted: list[str], seed: int) 
         return splits
     train = splits["train"]
     _, firsts, group, sizes = np.unique(text_keys(train), return_index=True, return_inverse=True, return_counts=True)
-    labels = column_values(train, "label")[firsts]
+    labels = strata(train)[firsts]
     order = _stratified_order(labels, np.random.default_rng(seed))
     size = min(max(round(SHARE * len(train)), 1), MOST)
     # Training keeps a text of every class, and any text so common that it would fill a split.

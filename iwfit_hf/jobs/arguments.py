@@ -10,7 +10,10 @@ import torch
 from transformers import Trainer, TrainingArguments, get_scheduler, is_torch_xla_available
 from transformers.integrations import get_reporting_integration_callbacks
 
+from ..data.problems import SINGLE
+from ..messages import listing
 from ..step.refusals import check_schedule
+from .scores import METRICS
 from .settings import Settings, chosen
 
 # The first two only say how scores are collected. A job answers SIGTERM itself: see watching.py.
@@ -65,9 +68,16 @@ def training_arguments(settings: Settings) -> TrainingArguments:
     return args
 
 
-def require_known_metric(name: str) -> None:
-    if name.removeprefix("eval_") not in ("accuracy", "macro_f1", "loss"):
-        raise ValueError(f"--metric_for_best_model {name} must be accuracy, macro_f1 or loss.")
+def require_known_metric(name: str, problem: str = SINGLE) -> None:
+    known = [one for one in METRICS[problem] if one not in ("rmse", "mae")]  # Trainer would take the highest as best
+    if name.removeprefix("eval_") not in (*known, "loss"):
+        raise ValueError(f"--metric_for_best_model {name} must be {listing(known)} or loss.")
+
+
+def choose_metric(args: TrainingArguments, settings: Settings, problem: str) -> None:
+    """Scores have no accuracy, and whole sets of labels are too seldom right to choose an epoch by."""
+    if "metric_for_best_model" not in settings.given and problem != SINGLE:
+        args.metric_for_best_model, args.greater_is_better = "loss", False
 
 
 def require_a_batch(args: TrainingArguments, rows: int) -> None:

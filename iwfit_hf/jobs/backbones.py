@@ -1,8 +1,7 @@
-"""Opens a saved or Hub model as a classifier, and matches its classes with the data's by name."""
+"""Opens a saved or Hub model as a classifier."""
 
 import copy
 import json
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, logging
 
-from ..data.labels import in_order, label_key
 from ..files import require_intact
-from ..messages import listing, say, suggestion, warn
+from ..messages import listing, warn
+from .heads import Scale, rescale
 
 
 @dataclass(frozen=True)
@@ -52,6 +50,12 @@ def open_config(name: str, trust_remote_code: bool) -> Any:
 
 def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
+
+
+def classifier_config(name: str, trust_remote_code: bool) -> Any:
+    if not is_classifier(config := open_config(name, trust_remote_code)):
+        raise ValueError(f"{name} is not a trained text classifier. Make one with iwfit train.")
+    return config
 
 
 def classes(model: Any) -> list[str]:
@@ -118,82 +122,8 @@ def open_model(kind: Any, name: str | Path, trust_remote_code: bool, **overrides
 
 
 def open_classifier(name: str | Path, tokenizer: Any, trust_remote_code: bool) -> Any:
-    return open_model(AutoModelForSequenceClassification, name, trust_remote_code, pad_token_id=tokenizer.pad_token_id)
-
-
-def checked_renames(label_map: dict[str, str], earlier: list[str], target: list[str]) -> dict[str, str]:
-    """`--label_map` by the key of the earlier label. A pair written from the target's side is turned round."""
-    old, new = ({label_key(name): name for name in names} for names in (earlier, target))
-    renames = {}
-    for left, right in label_map.items():
-        if label_key(left) in new.keys() - old.keys() and label_key(right) in old:
-            left, right = right, left
-        for name, known, owner in [(left, old, "the source or the model"), (right, new, "the target")]:
-            if label_key(name) not in known:
-                raise ValueError(
-                    f'--label_map names "{name}", which is no label of {owner} ({listing(known.values())}).'
-                    + suggestion(name, known.values())
-                )
-        renames[label_key(left)] = new[label_key(right)]
-    return renames
-
-
-def _output_layers(model: nn.Module, width: int) -> list[nn.Linear]:
-    layers = [
-        module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-        and name.split(".")[-1] in ("out_proj", "classifier", "score", "logits_proj")
-        and not name.startswith(f"{model.base_model_prefix}.")
-        and module.out_features == width
-    ]
-    if not layers:
-        raise ValueError(
-            f"The output layer of {type(model).__name__} was not found, so its classes cannot be changed."
-        )
-    return layers
-
-
-def match_classes(model: Any, known: Sequence[str], wanted: list[str], stage: str) -> list[int]:
-    """Give the model the `wanted` classes, and return the id of each.
-
-    `known` names what the model's outputs were trained for, or is empty. Classes that match by name keep their
-    weights, as do the model's others; if none matches, the output layer starts afresh.
-    """
-    rows = defaultdict(list)
-    for row, name in enumerate(known):
-        rows[label_key(name)].append(row)
-    own = {label_key(name) for name in wanted}
-    if not own & set(rows):
-        if known:
-            say(f"{stage}: no label matches the model's ({listing(known)}). --label_map OLD=NEW would pair them.")
-        rows.clear()
-    names = [*wanted, *(known[rows[key][0]] for key in rows if key not in own)]
-    if len(names) == len(rows):
-        names.sort(key=lambda name: rows[label_key(name)])  # nothing is new, so the ids stay
-    elif len(names) > len(wanted):
-        names = in_order(names)
-
-    for layer in _output_layers(model, model.config.num_labels):
-        fresh = nn.Linear(layer.in_features, len(names), bias=layer.bias is not None).to(layer.weight)
-        with torch.no_grad():
-            for new, old in zip(fresh.parameters(), layer.parameters()):
-                new.normal_(std=0.02) if new.ndim > 1 else new.zero_()
-                for row, name in enumerate(names):
-                    if label_key(name) in rows:
-                        new[row] = old[rows[label_key(name)]].mean(0)
-        layer.weight, layer.bias, layer.out_features = fresh.weight, fresh.bias, len(names)
-    model.config.id2label = dict(enumerate(names))
-    model.config.label2id = {name: row for row, name in enumerate(names)}
-    model.config.problem_type = "single_label_classification"
-    model.num_labels = len(names)
-
-    def origin(name: str) -> str:
-        if label_key(name) not in rows:
-            return "new"
-        return f"keeps output {listing(rows[label_key(name)])}" + ("" if label_key(name) in own else ", no rows here")
-
-    say(
-        f"{stage} labels: {listing((f'{row} = {name!r} ({origin(name)})' for row, name in enumerate(names)), most=50)}"
+    model = open_model(
+        AutoModelForSequenceClassification, name, trust_remote_code, pad_token_id=tokenizer.pad_token_id
     )
-    return [model.config.label2id[name] for name in wanted]
+    rescale(model, Scale())  # a checkpoint, or an early stage, may have standard units
+    return model

@@ -76,4 +76,6 @@ def describe(settings: Settings, digests: Callable[[Path, str], dict[str, str]] 
         if path.exists() and not (is_model and found[name] in ("lstm", "cnn")):
             files[name] = digests(path, "*" if is_model else "**/*")
             found[name] = f"{path.name} ({content_digest(files[name])})"
+    if tables := [Path(name).expanduser() for name in found.get("corrections", [])]:
+        found["corrections"] = [f"{one.name} ({content_digest(digests(one, '*'))})" for one in tables]
     return Description(found, files)

@@ -1,12 +1,15 @@
 """Tokenises rows once, and pads them into batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import datasets
 import numpy as np
 import torch
+
+from ..data.problems import SCORES, SINGLE, problem_of
+from .heads import Scale
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,10 @@ class Labelled:
     labels: list[str]  # the model's name for each of the data's classes
     carried: dict[str, str]  # the training columns that the trainer reads, from their names in its config
 
+    @property
+    def problem(self) -> str:
+        return problem_of(self.splits["train"])
+
 
 def token_rows(tokenizer: Any, texts: list[str], pairs: list[str] | None = None) -> list[dict[str, Any]]:
     """Cut to `tokenizer.model_max_length`, as `pipeline(..., truncation=True)` does."""
@@ -22,15 +29,26 @@ def token_rows(tokenizer: Any, texts: list[str], pairs: list[str] | None = None)
     return [{name: np.array(ids, np.int32) for name, ids in zip(encoded, row)} for row in zip(*encoded.values())]
 
 
+def _targets(data: Labelled, config: Any) -> Callable[[Any], Any]:
+    """From a row's label to what the model's loss takes."""
+    if data.problem == SCORES:
+        centre, spread = Scale.of(config)
+        return lambda score: np.float32((score - centre) / spread)
+    ids = list(map(config.label2id.__getitem__, data.labels))
+    if data.problem == SINGLE:
+        return ids.__getitem__
+    return lambda labels: np.isin(np.arange(config.num_labels), [ids[one] for one in labels]).astype(np.float32)
+
+
 def encode(data: Labelled, name: str, model: Any, tokenizer: Any) -> list[dict]:
     """That split's rows, with the model's ids for their classes."""
     rows, split, extra = [], data.splits[name], data.carried if name == "train" else {}
-    label_ids = list(map(model.config.label2id.__getitem__, data.labels))
+    target = _targets(data, model.config)
     wanted = {"text", "text_pair", "label", *extra.values()}.intersection(split.column_names)
     for batch in split.select_columns(list(wanted)).iter(1000):
         for place, row in enumerate(token_rows(tokenizer, batch["text"], batch.get("text_pair"))):
             carried = {key: batch[column][place] for key, column in extra.items()}
-            rows.append(row | carried | {"labels": label_ids[batch["label"][place]]})
+            rows.append(row | carried | {"labels": target(batch["label"][place])})
     return rows
 
 

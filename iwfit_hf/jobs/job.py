@@ -10,14 +10,19 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers.trainer_utils import unwrap_peft_model
 
+from ..data.problems import SCORES
 from ..finetuning.recipe import changed_fields
 from ..hub import model_files
 from ..messages import listing, say
-from ..report.rows import predict_in_order, predict_standing, save_rows, standing
+from ..report.rows import save_rows
+from ..report.sections import SECTIONS
+from ..report.standing import predict_in_order, predict_standing, standing
 from ..trainer import InstanceWeightedTrainer
 from . import backbones, folder, publishing, results
-from .arguments import require_a_batch, require_known_metric, training_arguments
+from .arguments import choose_metric, require_a_batch, require_known_metric, training_arguments
 from .backbones import Backbone
+from .heads import Scale, rescale
+from .scores import METRICS, Metrics
 from .settings import Settings
 from .stages import fine_tuning, watch_classifier
 from .target import Target
@@ -35,6 +40,7 @@ class Job:
         self.model, self.tokenizer = self._start.model, self._start.tokenizer
         self.weighting, self.finetuning = self._target.weighting, self._settings.finetuning
         self._results: dict[str, Any] = {"rule": self.weighting.rule_name}
+        choose_metric(self.args, settings, self._target.problem)
         require_a_batch(self.args, len(self._target.splits["train"]))
         if first and settings.flags["output_dir"] is None:
             self.args.output_dir = folder.unused_folder()
@@ -53,7 +59,7 @@ class Job:
     def run(self) -> dict[str, Any]:
         """Run every stage, and return the results."""
         with self._lock:
-            require_known_metric(self.args.metric_for_best_model)
+            require_known_metric(self.args.metric_for_best_model, self._target.problem)
             self.pretrain()
             arguments = self.trainer_arguments()
             trainer = InstanceWeightedTrainer(**arguments, weighting=self.weighting, finetuning=self.finetuning)
@@ -89,30 +95,41 @@ class Job:
         if self.args.push_to_hub:
             trainer.upload_only = model_files(unwrap_peft_model(self.model), self.tokenizer)
 
+    @property
+    def _metrics(self) -> Metrics:
+        return Metrics(self._target.problem, Scale.of(self.model.config))
+
     def test_accuracy(self, trainer: InstanceWeightedTrainer) -> float:
-        """For the summary only: no choice depends on it. The trainer also gets the job's console and checks."""
+        """For the summary only, and the RMSE for scores. The trainer also gets the job's console and checks."""
         self._adopt(trainer)
         with torch.random.fork_rng(devices=[]):  # a data loader draws a number, which would change later dropout
-            accuracy = predict_in_order(trainer, self._test_rows).metrics["test_accuracy"]
+            outcome = self._metrics.outcome(predict_in_order(trainer, self._test_rows))
         with suppress(AttributeError):
             del trainer.model_preparation_time  # it would join every later log
-        return accuracy
+        return outcome.figure(METRICS[outcome.problem][0])
 
     def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
         """Score the chosen epoch, save the model folder, push it if asked, and print a summary."""
         self._adopt(trainer)
         out, first = Path(self.args.output_dir), trainer.is_world_process_zero()
-        train = predict_standing(trainer, trainer.train_dataset)  # for the report's ranking
+        metrics, section = self._metrics, SECTIONS[self._target.problem]
+        train = predict_standing(trainer, trainer.train_dataset, section)  # for the report's ranking
         validation = predict_in_order(trainer, trainer.eval_dataset, "eval")
         test = predict_in_order(trainer, self._test_rows)
         assert train
-        standings = {"train": train[0], "validation": standing(validation), "test": standing(test)}
+        standings = {"train": train, "validation": standing(validation, section), "test": standing(test, section)}
         if not all(np.isfinite(columns["final_loss"]).all() for columns in standings.values()):
             raise diverged(self.args, "the final model's losses are not finite")
-        self._results |= results.final_results(trainer, validation, test, accuracy_before)
-        trainer.log({name: self._results[name] for name in ("test_accuracy", "test_macro_f1", "test_loss")})
+        self._results |= results.final_results(trainer, metrics, validation, test, accuracy_before)
+        trainer.log({f"test_{name}": self._results[f"test_{name}"] for name in [*METRICS[metrics.problem], "loss"]})
+        for columns in standings.values() if metrics.problem == SCORES else ():
+            columns["prediction"] = metrics.scale.scores(columns["prediction"])
         if first:
-            save_rows(out, trainer.loss_history, self._target.splits, self.model.config.label2id, standings)
+            corrections = self._settings.own.corrections or []
+            save_rows(
+                out, trainer.loss_history, self._target.splits, self.model.config.label2id, standings, corrections
+            )
+        rescale(self.model, Scale())  # so that the saved model gives scores as they are
         if self.args.push_to_hub:
             publishing.push(trainer, self._results)
         else:
@@ -122,4 +139,6 @@ class Job:
             results.write_results(out, self._results)
         self._lock.close()
         results.summarise(self._results, out)
+        if first:
+            results.warn_if_useless(metrics.outcome(test), backbones.classes(self.model))
         return self._results

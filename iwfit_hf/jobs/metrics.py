@@ -5,9 +5,10 @@ from typing import Any
 import datasets
 import evaluate
 import numpy as np
-from scipy.stats import binomtest
 
-from ..report.rows import joined
+from ..data.problems import SINGLE
+from ..report.standing import joined
+from .scores import Outcome
 
 
 class Classification(evaluate.Metric):
@@ -17,17 +18,9 @@ class Classification(evaluate.Metric):
 
     def _compute(self, predictions: Any, references: Any) -> dict[str, float]:
         predicted, true = np.asarray(predictions), np.asarray(references)
-        both = np.bincount(np.concatenate([predicted, true]))
-        hits = np.bincount(true[predicted == true], minlength=len(both))
-        f1 = 2 * hits[both > 0] / both[both > 0]
-        return {"accuracy": float(hits.sum() / len(true)), "macro_f1": float(f1.mean())}
+        return Outcome(SINGLE, predicted, true, 1 + max(predicted.max(), true.max())).figures()
 
 
 def classification_metrics(output: Any) -> dict[str, float]:
     metric, output = Classification(keep_in_memory=True), joined(output)
     return metric.compute(predictions=output.predictions.argmax(-1), references=output.label_ids)
-
-
-def interval(accuracy: float, rows: int) -> list[float]:
-    """Wilson's 95% interval, which covers the draw of the test rows and not the seed."""
-    return [float(end) for end in binomtest(round(accuracy * rows), rows).proportion_ci(method="wilson")]

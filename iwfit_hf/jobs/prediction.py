@@ -15,6 +15,7 @@ from ..data.columns import adopt_columns, find_text_columns, has_text, named_col
 from ..data.files import unpacked_name
 from ..data.names import unique_name
 from ..data.options import ReadOptions
+from ..data.problems import SCORES, SEVERAL, model_problem
 from ..data.sources import read_source
 from ..data.tables import Table, stack
 from ..data.writing import SUFFIXES, rows_of, write_table
@@ -37,10 +38,10 @@ class PredictionSettings:
 
 
 @torch.inference_mode()
-def _logits(model: Any, tokenizer: Any, columns: list[pa.ChunkedArray], batch_size: int) -> torch.Tensor:
+def logits_of(model: Any, tokenizer: Any, columns: list[pa.ChunkedArray], batch_size: int) -> torch.Tensor:
     """Rows of like length share a batch, and come back in their own order."""
     logits, pad = torch.empty(len(columns[0]), model.config.num_labels), Padder.of(model, tokenizer)
-    with tqdm(total=len(logits), unit="row") as progress:
+    with tqdm(total=len(logits), unit="row", leave=False, disable=None) as progress:
         for start in range(0, len(logits), SORTED_TOGETHER):
             rows = token_rows(
                 tokenizer, *(column.slice(start, SORTED_TOGETHER).fill_null("").to_pylist() for column in columns)
@@ -54,12 +55,12 @@ def _logits(model: Any, tokenizer: Any, columns: list[pa.ChunkedArray], batch_si
 
 def _answers(logits: torch.Tensor, config: Any) -> dict[str, np.ndarray]:
     names = np.array([config.id2label[row] for row in range(config.num_labels)], dtype=object)
-    if config.problem_type == "regression" or (config.problem_type is None and len(names) == 1):
+    if model_problem(config) == SCORES:
         return {
             f"predicted_{name}" if len(names) > 1 else "prediction": logits[:, n].numpy()
             for n, name in enumerate(names)
         }
-    if config.problem_type == "multi_label_classification":
+    if config.problem_type == SEVERAL:
         probs = logits.sigmoid().numpy()
         chosen = np.array(["; ".join(names[row > 0.5]) for row in probs], dtype=object)
     else:
@@ -110,9 +111,7 @@ def predict(given: PredictionSettings, options: ReadOptions) -> None:
         raise ValueError(f"--output {output} must end in one of {listing(SUFFIXES)}, in a folder that exists.")
     if output.exists():
         raise ValueError(f"{output} exists already. Remove it, or choose another --output.")
-    config = backbones.open_config(given.model, given.trust_remote_code)
-    if not backbones.is_classifier(config):
-        raise ValueError(f"{given.model} is not a trained text classifier. Make one with iwfit train.")
+    config = backbones.classifier_config(given.model, given.trust_remote_code)
     options = replace(options, verbatim=True)
     tables = [table for split in read_source(given.file, options).values() for table in split]
     texts = [_texts(table, options, config) for table in tables]
@@ -126,6 +125,6 @@ def predict(given: PredictionSettings, options: ReadOptions) -> None:
             where = listing(table.numbers[blank], most=5)
             say(f"{table.file}: {blank.sum():,} rows have no text, and get no label (rows {where})")
         warn_of_unknown_tokens(tokenizer, (text.as_py() or "" for text in columns[0]), table.file)
-        answers = _answers(_logits(model, tokenizer, columns, given.batch_size), config)
+        answers = _answers(logits_of(model, tokenizer, columns, given.batch_size), config)
         parts.append((table, _added_columns(table, answers, blank, name_file=len(tables) > 1)))
     _write(parts, output)

@@ -1,7 +1,7 @@
 """A job's settings. A flag that is not given has the model's default, or else a job's, or else its dataclass's."""
 
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, Generic, Self, TypeVar
 
 import torch
@@ -50,6 +50,7 @@ class TargetSettings:
     validation_from: str | None = flag("the first date of the validation split", metavar="DATE")
     test_from: str | None = flag("the first date of the test split", metavar="DATE")
     trust_remote_code: bool = flag("let a Hub model run its own code", False)
+    corrections: list[str] | None = flag("tables of corrections to the target's rows", metavar="FILE", action="extend")
 
     def __post_init__(self) -> None:
         for one in fields(self):
@@ -86,6 +87,7 @@ class Settings(Generic[Own]):
     own: Own
     weighting: WeightingConfig
     finetuning: FineTuningConfig
+    given: frozenset[str] = frozenset()  # the flags that the user set
 
     @classmethod
     def of(cls, kind: type[Own], flags: Flags) -> Self:
@@ -107,10 +109,10 @@ class Settings(Generic[Own]):
         elif "steps" in strategies and flags["load_best_model_at_end"]:
             flags["save_strategy"] = flags["eval_strategy"] = "steps"
             flags["save_steps"] = flags["eval_steps"] = flags["eval_steps"] or flags["save_steps"]
-        return cls.of(kind, flags)
+        return replace(cls.of(kind, flags), given=frozenset(given))
 
     def changed(self, **flags: Any) -> Self:
-        return self.of(type(self.own), {**self.flags, **flags})
+        return replace(self.of(type(self.own), {**self.flags, **flags}), given=self.given)
 
     @property
     def data_seed(self) -> int:

@@ -7,23 +7,28 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainingArguments, set_seed
 
+from ..data.problems import SCORES
+from ..data.repeats import column_values
 from ..files import follow_umask, weights_in
 from ..swapping import unprepare
 from ..trainer import InstanceWeightedTrainer
 from .arguments import require_a_batch, require_known_metric
-from .backbones import Backbone, match_classes
+from .backbones import Backbone
 from .encoding import Labelled, Padder, encode, only_logits
+from .heads import Scale, match_classes, match_scores
 from .results import read_results, write_results
+from .scores import Metrics
 from .target import Target
 from .watching import watch
 
 
 def classifier_arguments(start: Backbone, data: Labelled, args: TrainingArguments, title: str) -> dict[str, Any]:
     """Give the model the data's classes, and return `Trainer`'s arguments for training it."""
-    from .metrics import classification_metrics  # `import iwfit_hf` must not load evaluate
-
     require_a_batch(args, len(data.splits["train"]))
-    match_classes(start.model, start.labels, list(dict.fromkeys(data.labels)), title)
+    if data.problem == SCORES:
+        match_scores(start.model, start.labels, column_values(data.splits["train"], "label"), title)
+    else:
+        match_classes(start.model, start.labels, list(dict.fromkeys(data.labels)), title, data.problem)
     adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     return {
         "model": start.model,
@@ -32,7 +37,7 @@ def classifier_arguments(start: Backbone, data: Labelled, args: TrainingArgument
         "eval_dataset": encode(data, "validation", start.model, start.tokenizer),
         "processing_class": start.tokenizer,
         "data_collator": Padder.of(start.model, start.tokenizer),
-        "compute_metrics": classification_metrics,
+        "compute_metrics": Metrics(data.problem, Scale.of(start.model.config)),
         "preprocess_logits_for_metrics": only_logits,
         "optimizer_cls_and_kwargs": (torch.optim.Adam, adam | {"fused": True}) if start.plain_adam else None,
     }
@@ -46,10 +51,8 @@ def fine_tuning(start: Backbone, target: Target, args: TrainingArguments) -> tup
 
 
 def watch_classifier(trainer: Trainer, sigterm: bool = False) -> None:
-    from .metrics import classification_metrics
-
-    if ours := trainer.compute_metrics is classification_metrics:
-        require_known_metric(trainer.args.metric_for_best_model)
+    if ours := isinstance(trainer.compute_metrics, Metrics):
+        require_known_metric(trainer.args.metric_for_best_model, trainer.compute_metrics.problem)
     watch(trainer, ours, sigterm)
 
 

@@ -7,13 +7,16 @@ from typing import Any
 import datasets
 import numpy as np
 
+from ..data.corrections import corrected, decide, read_corrections
 from ..data.labels import label_key
 from ..data.loading import load_text_data
 from ..data.names import plain_name
+from ..data.problems import SCORES, SINGLE, label_names, problem_of
 from ..data.repeats import column_values
 from ..data.splits import complete_splits, sample, split_by_date
 from ..messages import listing, say, suggestion
 from ..rows.columns import read_ids
+from ..weighting.advice import refuse_without_classes
 from ..weighting.config import WeightingConfig
 from .encoding import Labelled
 from .settings import Settings, read_options
@@ -44,10 +47,15 @@ def _by_label(class_weights: Any, labels: list[str]) -> Any:
 
 
 def read_target(source: str | Path, settings: Settings) -> Target:
+    corrections = read_corrections(settings.own.corrections or [])
     own, config, data = settings.own, settings.weighting, load_text_data(source, read_options(settings.flags))
-    labels = data.splits["train"].features["label"].names
-    if len(labels) < 2:
+    labels, problem = label_names(data.splits["train"]), problem_of(data.splits["train"])
+    if problem == SINGLE and len(labels) < 2:
         raise ValueError(f"{source} has one class only, {labels[0]!r}. Check --label_column.")
+    if problem == SCORES and not np.ptp(column_values(data.splits["train"], "label")):
+        raise ValueError(f"Every training row of {source} has the same score. Check --label_column.")
+    if problem != SINGLE:
+        refuse_without_classes(config)
     starts = {"validation": own.validation_from, "test": own.test_from}
     found = split_by_date(data.splits, own.date_column, own.date_format, starts) if own.date_column else data.splits
     whole = complete_splits(found, ["validation", "test"], settings.data_seed)
@@ -55,6 +63,9 @@ def read_target(source: str | Path, settings: Settings) -> Target:
     splits = datasets.DatasetDict(
         {name: sample(whole[name], size, settings.data_seed) for name, size in sizes.items()}
     )
+    if corrections:  # last, so that they move no row to another split or sample
+        decided = decide(whole, corrections)
+        whole, splits = corrected(whole, corrections, decided, False), corrected(splits, corrections, decided, True)
     say(f"Target: {listing(f'{len(split):,} {name}' for name, split in splits.items())} rows")
 
     carried = {config.weight_column: "weight"} if config.weight_column else {}
@@ -62,11 +73,14 @@ def read_target(source: str | Path, settings: Settings) -> Target:
         carried[key] = next((name for name in whole["train"].column_names if plain_name(name) == plain_name(key)), key)
         read_ids(splits["train"], carried[key])
     columns = {"text": data.options.text_columns, "text_pair": data.options.text_pair_column}
+    columns["label"] = data.options.label_column
     weighting = replace(config, class_weights=_by_label(config.class_weights, labels))
     return Target(splits, labels, carried, whole, data.unlabelled, columns, weighting)
 
 
 def refuse_untaught_labels(target: Target, earlier_labels: list[str]) -> None:
+    if target.problem != SINGLE:
+        return
     trained = [target.labels[label] for label in np.unique(column_values(target.whole["train"], "label"))]
     taught = set(map(label_key, [*earlier_labels, *trained]))
     untaught = [label for label, name in enumerate(target.labels) if label_key(name) not in taught]

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, TrainingArguments, 
 
 from ..data.labels import label_key
 from ..data.loading import load_text_data
+from ..data.problems import label_names
 from ..data.repeats import text_keys, warn_of_overlap
 from ..data.splits import complete_splits, sample
 from ..data.synthetic import write_sample
@@ -24,9 +25,10 @@ from ..models.packing import POOLINGS
 from ..models.tokenizer import train_word_tokenizer, warn_of_unknown_tokens
 from ..models.vectors import load_word_vectors, vector_size
 from . import backbones, folder, spelling
-from .arguments import stage_arguments
+from .arguments import choose_metric, stage_arguments
 from .backbones import Backbone
 from .encoding import Labelled, all_texts
+from .heads import checked_renames
 from .job import Job
 from .settings import Flags, Settings, TargetSettings, flag, read_options
 from .stages import classifier_arguments, stage_results, train_stage
@@ -123,8 +125,8 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> tuple[Target
     else:
         start = _opened_model(own)
 
-    earlier = [*start.labels, *(source["train"].features["label"].names if source else [])]
-    renames = backbones.checked_renames(spelling.pairs(own.label_map, "--label_map"), earlier, target.labels)
+    earlier = [*start.labels, *(label_names(source["train"]) if source else [])]
+    renames = checked_renames(spelling.pairs(own.label_map, "--label_map"), earlier, target.labels)
     earlier, known = [renames.get(label_key(name), name) for name in earlier], len(start.labels)
     refuse_untaught_labels(target, earlier)
     warn_of_unknown_tokens(start.tokenizer, all_texts(target.splits["test"]), "the test rows")
@@ -141,6 +143,7 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> tuple[Target
 def pretrain(start: Backbone, source: Labelled, settings: Settings, args: TrainingArguments) -> tuple[Backbone, dict]:
     """Train on the source, unweighted, and keep the epoch that is best on its validation rows."""
     args, model = stage_arguments(args, "source", num_train_epochs=settings.own.source_epochs), start.model
+    choose_metric(args, settings, source.problem)
     if folder.is_finished(args.output_dir):
         model = backbones.open_classifier(args.output_dir, start.tokenizer, settings.own.trust_remote_code)
     else:

@@ -25,8 +25,10 @@ from . import backbones, folder
 from .arguments import stage_arguments
 from .backbones import Backbone
 from .encoding import all_texts
+from .heads import Scale, rescale
 from .job import Job
 from .language_modelling import grow_embedding, is_masked, start_from_unigram, token_stream, train_language_model
+from .scores import METRICS
 from .settings import Flags, Settings, TargetSettings, flag, read_options
 from .stages import classifier_arguments, save_stage, stage_results, train_stage
 from .target import Target, read_target, refuse_untaught_labels
@@ -267,7 +269,8 @@ class ULMFiT(Job):
 
     def finish(self, trainer: Any, accuracy_before: float) -> dict[str, Any]:
         if self._settings.own.bidirectional:
-            self._results["forward_test_accuracy"] = self.test_accuracy(trainer)
+            self._results[f"forward_test_{METRICS[self._target.problem][0]}"] = self.test_accuracy(trainer)
+            rescale(self._backward, Scale.of(self.model.config))
             self.model.config.direction = "both"
             self.model.backward_model = self._backward.model.to(self.model.device)
             self.model.backward_classifier = self._backward.classifier.to(self.model.device)

@@ -12,6 +12,7 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from ..epochs import steps_per_epoch
 
 _MOST_LOSS = 700  # e to the power of a larger one is no float, and no model that learns comes near it
+_SHOWN = {"eval_accuracy": "accuracy {:.1%}", "eval_micro_f1": "micro F1 {:.3f}", "eval_rmse": "RMSE {:.4g}"}
 
 
 class Console(TrainerCallback):
@@ -49,9 +50,8 @@ class Console(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict, **_: Any) -> None:
         if "loss" in logs:
             self.loss = f"  loss {logs.get('plain_loss', logs['loss']):.3f}"
-        scored = "eval_accuracy" in logs
-        if state.is_world_process_zero and (scored or ("loss" in logs and not control.should_evaluate)):
-            score = f"  validation accuracy {logs['eval_accuracy']:.1%}" if scored else ""
+        score = "".join(f"  validation {form.format(logs[name])}" for name, form in _SHOWN.items() if name in logs)
+        if state.is_world_process_zero and (score or ("loss" in logs and not control.should_evaluate)):
             tqdm.write(f"  epoch {round(state.epoch or 0, 2):g}{self.loss}{score}")
             sys.stdout.flush()
 

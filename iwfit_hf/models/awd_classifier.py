@@ -63,7 +63,8 @@ def concat_pool(
 class AWDLSTMForSequenceClassification(WordModel):
     """Takes text in reading order, whatever `config.direction` is.
 
-    With `direction="both"` it holds two classifiers, and its logits are the log of their mean probabilities.
+    With `direction="both"` it holds two classifiers, and its logits are the log of their mean probabilities. For
+    scores or several labels a row, they are the mean of the two's.
     """
 
     config_class = AWDLSTMConfig
@@ -89,5 +90,8 @@ class AWDLSTMForSequenceClassification(WordModel):
             alpha = neftune_alpha(self.model.embedding)  # Trainer hooks only the first of the two embeddings
             features = concat_pool(self.backward_model, input_ids, mask, reverse=True, noise_alpha=alpha)
             other = self.backward_classifier(features)
-            logits = torch.logaddexp(logits.log_softmax(1), other.log_softmax(1)) - math.log(2)
+            if self.config.problem_type in ("regression", "multi_label_classification"):
+                logits = (logits + other) / 2
+            else:
+                logits = torch.logaddexp(logits.log_softmax(1), other.log_softmax(1)) - math.log(2)
         return self.classified(logits, labels)

@@ -1,6 +1,5 @@
 """The HTML page: a fixed amount of the table, however many rows it has."""
 
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -8,10 +7,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from ..data.corrections import SHOWN_CHARACTERS
+from ..data.problems import IN_WORDS, SEVERAL, SINGLE
 from ..history.history import LossHistory
 from .charts import MOST_POINTS, Series, chart
+from .rows import stamp
+from .sections import SECTIONS, Section
 
-MOST_ROWS, MOST_CLASSES, MATRIX_CLASSES, MOST_CHARACTERS = 1000, 50, 15, 500
+MOST_ROWS, MOST_CLASSES, MATRIX_CLASSES = 1000, 50, 15
 BLUE, ORANGE, GREY, GREEN = "#2563b8", "#d9650d", "#7b8494", "#1d8560"
 
 
@@ -54,16 +57,30 @@ def _charts(train: pd.DataFrame, history: LossHistory) -> list[dict]:
     return [one for one in charts if one]
 
 
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_shown, value))
+    text = f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)
+    return text[:SHOWN_CHARACTERS] + "…" * (len(text) > SHOWN_CHARACTERS)
+
+
 def _listed(table: pa.Table, places: Any) -> list[dict]:
-    wanted = ["split", "source_file", "source_row", "id", "text", "text_pair", "label", "preferred_label"]
-    wanted += ["error_rank", "error_score", "mean_loss", "last_weight"]
-    narrow = table.select([name for name in wanted if name in table.column_names])
-    rows = [narrow.slice(place, 1).to_pylist()[0] for place in places]  # `take` would first join a million texts
-    for row in rows:
-        text = " ⏵ ".join(filter(None, [row.get("text"), row.get("text_pair")]))
-        row["text"] = text[:MOST_CHARACTERS] + "…" * (len(text) > MOST_CHARACTERS)
+    own = table.select(table.column_names[: table.column_names.index("visits")])  # the user's columns come after
+    rows = [own.slice(place, 1).to_pylist()[0] for place in places]  # `take` would first join a million texts
+    for row, place in zip(rows, places):
+        row["key"] = place
+        row |= {name: _shown(row.get(name)) for name in ("text", "text_pair", "label", "marked_text", "id")}
+        row["suggestion"] = _shown(row.get("suggestion", row.get("prediction")))
         row["place"] = f"{row['source_file']}, row {row['source_row']}" if row.get("source_row") else f"id {row['id']}"
     return rows
+
+
+def estimates(table: pa.Table) -> dict[str, int]:
+    if "likely_wrong" not in table.column_names[: table.column_names.index("correction")]:
+        return {}
+    return (
+        table.select(["split", "likely_wrong"]).to_pandas().groupby("split", sort=False).likely_wrong.sum().to_dict()
+    )
 
 
 def _classes(frame: pd.DataFrame, train: pd.DataFrame, labels: list[str]) -> dict[str, Any]:
@@ -94,16 +111,29 @@ def _classes(frame: pd.DataFrame, train: pd.DataFrame, labels: list[str]) -> dic
     }
 
 
-def render(table: pa.Table, history: LossHistory, title: str, table_name: str, single_label: bool) -> str:
-    names = ["split", "mean_loss", "loss_std", "last_weight"] + [
-        "label",
-        "preferred_label",
+def render(
+    table: pa.Table, history: LossHistory, section: Section, title: str, table_name: str, corrections: list[str]
+) -> str:
+    single_label, labels = section is SECTIONS[SINGLE], history.notes.get("labels", [])
+    names = [
+        "split",
+        "mean_loss",
+        "loss_std",
+        "last_weight",
         "error_rank",
-    ] * single_label
-    frame = table.select(names).to_pandas().dropna(subset=["mean_loss"])
+        *["label", "preferred_label"] * single_label,
+    ]
+    frame = table.select(names).to_pandas().dropna(subset=["error_rank"])
     if single_label:
         frame["disputed"] = frame.label != frame.preferred_label
     train = frame[frame.split == "train"]
+    # Scores with and without a history are on different scales, so the splits merge by rank. The evident come first.
+    depth = (frame.error_rank - 0.5) / frame.groupby("split").error_rank.transform("max")
+    if wrong := estimates(table):
+        depth -= frame.error_rank <= frame.split.map(wrong).astype(int)
+    suspects = _listed(table, depth.nsmallest(MOST_ROWS).index)
+    problem = next((name for name in IN_WORDS if SECTIONS[name] is section), None)
+    exported = ("key", "split", "id", "source_file", "source_row", "text", "label", "suggestion")
     content = {
         "title": title,
         "table_name": table_name,
@@ -113,13 +143,18 @@ def render(table: pa.Table, history: LossHistory, title: str, table_name: str, s
         "heaviest": _listed(table, train.last_weight.nlargest(8).index),
         "lightest": _listed(table, train.last_weight.nsmallest(8).index),
         "single_label": single_label,
+        "explanation": section.explanation,
+        "estimates": wrong,
+        "corrections": corrections,
+        "suspects": suspects,
+        "review": {
+            "run": stamp(history),
+            "problem": problem,
+            "labels": labels if problem in (SINGLE, SEVERAL) else [],
+            "rows": [{name: _shown(row.get(name)) for name in exported} for row in suspects],
+        },
+        **(_classes(frame, train, labels) if single_label else {}),
     }
-    if single_label:
-        # Scores from the history and from the final model are on different scales, so the splits merge by rank.
-        depth = (frame.error_rank - 0.5) / frame.groupby("split").error_rank.transform("max")
-        content |= _classes(frame, train, history.notes.get("labels", []))
-        content |= {"suspects": _listed(table, depth.nsmallest(MOST_ROWS).index), "disputed": train.disputed.mean()}
-    else:
-        content["suspects"] = _listed(table, train.mean_loss.nlargest(MOST_ROWS).index)
-    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    return environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8")).render(content)
+    loader = jinja2.PackageLoader("iwfit_hf", "report")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.get_template("page.html").render(content)

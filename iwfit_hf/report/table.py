@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from ..data.names import unique_name
 from ..data.tables import stack
 from ..history.history import LossHistory
-from .rows import PREFIX
+from .sections import Section
+from .sections.base import PREFIX, numbers
 
 _MEASURES = [
     "early_loss",
@@ -46,35 +47,21 @@ def with_history(rows: pa.Table | None, history: LossHistory, texts: Sequence[st
     return stack([train, rows.slice(len(seen))])
 
 
-def _error_score(rows: pa.Table) -> np.ndarray:
-    """The mean of the early loss and the final model's, or the one that a row has. NaN for a row never trained on.
-
-    Early visits come before a wrong label is learnt by heart, and the final model is the better judge of the text.
-    Margins ranked worse than losses.
-    """
-    names = [PREFIX + name for name in ("early_loss", "final_loss") if PREFIX + name in rows.column_names]
-    score = rows.select(names).to_pandas().mean(axis=1).to_numpy()
-    return np.where(rows[PREFIX + "visits"].to_numpy() == 0, np.nan, score)
-
-
-def ranked(rows: pa.Table, labels: list[str]) -> pa.Table:
+def ranked(rows: pa.Table, labels: list[str], section: Section) -> pa.Table:
     """The table that users get: ours first, with label names, and then their own other columns."""
     present, splits = rows.column_names, rows[PREFIX + "split"]
     own: dict[str, Any] = {"split": splits}
     own |= {name: rows[name] for name in ("source_file", "source_row") if name in present}
     own["id"] = rows[PREFIX + "id"]
     own |= {name: rows[name] for name in ("text", "text_pair") if name in present}
-    if PREFIX + "rival_label" in present:
-        label, rival = (rows[name].fill_null(-1).to_numpy() for name in ("label", PREFIX + "rival_label"))
-        names = pa.array(labels + [str(row) for row in range(len(labels), max(label.max(), rival.max()) + 1)])
-        preferred = np.where(rows[PREFIX + "mean_margin"].to_numpy() < 0, rival, label)
-        score, rank = _error_score(rows), np.zeros(len(rows), np.int64)
-        for split in splits.unique():
-            members = np.flatnonzero(pc.equal(splits, split).to_numpy() & ~np.isnan(score))
-            rank[members[np.argsort(-score[members], kind="stable")]] = np.arange(1, len(members) + 1)
-        own["label"] = names.take(pa.array(label, mask=label < 0))
-        own["preferred_label"] = names.take(pa.array(preferred, mask=rank == 0))
-        own["error_rank"], own["error_score"] = pa.array(rank, mask=rank == 0), pa.array(score, mask=rank == 0)
+    judged = section.judge(rows, labels)
+    score = np.where(numbers(rows, "visits") == 0, np.nan, judged.pop("error_score"))
+    rank = np.zeros(len(rows), np.int64)
+    for split in splits.unique():
+        members = np.flatnonzero(pc.equal(splits, split).to_numpy() & ~np.isnan(score))
+        rank[members[np.argsort(-score[members], kind="stable")]] = np.arange(1, len(members) + 1)
+    own |= judged | {"correction": pa.nulls(len(rows), pa.string())}
+    own["error_rank"], own["error_score"] = pa.array(rank, mask=rank == 0), pa.array(score, mask=rank == 0)
     own |= {name: rows[PREFIX + name] for name in _MEASURES if PREFIX + name in present}
     for name in present:
         if not name.startswith(PREFIX) and name not in ("source_file", "source_row", "text", "text_pair", "label"):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,26 @@ import numpy as np
 import pyarrow as pa
 from torch.utils.data import IterableDataset
 
+from ..data.problems import SINGLE
 from ..data.tables import stack
 from ..data.writing import write_table
 from ..files import write_text
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
-from .page import render
-from .rows import PREFIX, load_rows, predict_standing
+from .keeping import free_path
+from .page import estimates, render
+from .rows import corrections_of, load_rows, saved_problem
+from .sections import SECTIONS, Section
+from .sections.base import PREFIX
+from .standing import predict_standing
 from .table import ranked, with_history
+
+
+@dataclass(frozen=True)
+class Written:
+    page: Path
+    table: Path
+    wrong: dict[str, int]  # how many labels of each split are evidently wrong
 
 
 def _decoded(trainer: Any, dataset: Any) -> list[str] | None:
@@ -24,38 +37,41 @@ def _decoded(trainer: Any, dataset: Any) -> list[str] | None:
     if isinstance(dataset, IterableDataset) or not isinstance(dataset[0], Mapping):
         return None
     if "input_ids" in dataset[0] and hasattr(tokenizer, "decode"):
-        return [tokenizer.decode(dataset[row]["input_ids"], skip_special_tokens=True) for row in range(len(dataset))]
+        texts = (tokenizer.decode(dataset[row]["input_ids"], skip_special_tokens=True) for row in range(len(dataset)))
+        return [text if isinstance(text, str) else "\n".join(text) for text in texts]  # a list for multiple choice
     return [str(dataset[row]["text"]) for row in range(len(dataset))] if "text" in dataset[0] else None
 
 
-def _scored(trainer: Any, split: str, dataset: Any) -> pa.Table | None:
+def _scored(trainer: Any, split: str, dataset: Any, section: Section) -> pa.Table | None:
     """The rows under the final model, if they can be read again and have labels."""
-    if dataset is None or isinstance(dataset, IterableDataset) or not (found := predict_standing(trainer, dataset)):
+    if dataset is None or isinstance(dataset, IterableDataset) or type(section) is Section:
         return None
-    columns, labels = found
-    own = {"split": pa.repeat(split, len(labels)), "id": np.arange(len(labels)), **columns}
-    return pa.table({PREFIX + name: values for name, values in own.items()} | {"label": labels})
+    if not (columns := predict_standing(trainer, dataset, section)):
+        return None
+    own = {"split": pa.repeat(split, len(dataset)), "id": np.arange(len(dataset)), **columns}
+    return pa.table({name if name == "label" else PREFIX + name: values for name, values in own.items()})
 
 
-def _trainers_rows(trainer: Any, texts: Sequence[str] | None, single_label: bool) -> pa.Table:
+def _trainers_rows(trainer: Any, texts: Sequence[str] | None, section: Section) -> tuple[pa.Table, Section]:
     texts = _decoded(trainer, trainer.train_dataset) if texts is None else texts
-    if not single_label:
-        return with_history(None, trainer.loss_history, texts)
     # Only the training loader keeps those two columns from the model when none are removed.
     config = trainer.weighting
     readable = trainer.args.remove_unused_columns or not (config.id_column or config.weight_column)
-    parts = [
-        with_history(
-            _scored(trainer, "train", trainer.train_dataset if readable else None), trainer.loss_history, texts
-        )
-    ]
+    train = _scored(trainer, "train", trainer.train_dataset if readable else None, section)
+    section = _of_history(trainer.loss_history) if train is None else section
+    parts = [with_history(train, trainer.loss_history, texts)]
     sets = trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"validation": trainer.eval_dataset}
     for name, dataset in sets.items():
-        if rows := _scored(trainer, f"eval_{name}" if name == "train" else name, dataset):
+        if rows := _scored(trainer, f"eval_{name}" if name == "train" else name, dataset, section):
             if decoded := _decoded(trainer, dataset):
                 rows = rows.append_column("text", pa.array(decoded))
-            parts.append(rows.filter(rows["label"].to_numpy() >= 0))
-    return stack(parts)
+            parts.append(rows.filter(rows["label"].to_numpy() >= 0) if section is SECTIONS[SINGLE] else rows)
+    return stack(parts), section
+
+
+def _of_history(history: LossHistory) -> Section:
+    """The section that needs nothing else."""
+    return SECTIONS[SINGLE] if (history.table.column("label") >= 0).any() else Section()
 
 
 def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, table_format: str = "csv") -> Path:
@@ -67,6 +83,10 @@ def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, 
         texts: One text for each training row. By default those that `iwfit train` saved, or the decoded `input_ids`.
         table_format: `"csv"` or `"parquet"`.
     """
+    return write(trainer_or_folder, texts, table_format).page
+
+
+def write(trainer_or_folder: Any, texts: Sequence[str] | None, table_format: str) -> Written:
     if table_format not in ("csv", "parquet"):
         raise ValueError(f'table_format={table_format!r} is unknown. Choose "csv" or "parquet".')
     trainer: Any = None if isinstance(trainer_or_folder, str | os.PathLike) else trainer_or_folder
@@ -77,16 +97,22 @@ def write_report(trainer_or_folder: Any, texts: Sequence[str] | None = None, *, 
     history = LossHistory.load(folder) if trainer is None else trainer.loss_history
     if not history.table.column("visits").any():
         raise ValueError("The loss history is empty. Call train() first; on a stream, with an id_column.")
-    single_label = bool((history.table.column("label") >= 0).any())
-    saved = load_rows(folder, history)
-    if trainer is not None and saved is None:
-        rows = _trainers_rows(trainer, texts, single_label)
+    if (saved := load_rows(folder, history)) is not None:
+        rows, section = with_history(saved, history, texts), SECTIONS[saved_problem(saved)]
+    elif trainer is not None:
+        rows, section = _trainers_rows(
+            trainer, texts, SECTIONS.get(history.notes.get("task", ""), _of_history(history))
+        )
     else:
-        rows = with_history(saved, history, texts)
+        rows, section = with_history(None, history, texts), _of_history(history)
     page = folder / PRIVATE_FOLDER / "report.html"
-    if trainer is None or trainer.args.should_save:
-        table, name = ranked(rows, history.notes.get("labels", [])), f"report.{table_format}"
-        page.parent.mkdir(parents=True, exist_ok=True)
-        write_table(table, page.with_name(name))
-        write_text(page, render(table, history, folder.resolve().name, name, single_label))
-    return page
+    if trainer is not None and not trainer.args.should_save:
+        return Written(page, page, {})
+    table, path = (
+        ranked(rows, history.notes.get("labels", []), section),
+        free_path(page.with_suffix(f".{table_format}")),
+    )
+    page.parent.mkdir(parents=True, exist_ok=True)
+    write_table(table, path)
+    write_text(page, render(table, history, section, folder.resolve().name, path.name, corrections_of(saved)))
+    return Written(page, path, estimates(table))

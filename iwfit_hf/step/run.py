@@ -61,7 +61,7 @@ def _techniques(
     if weighting.prediction_pull:
         yield PredictionPull(weighting.prediction_pull)
     if finetuning.adversarial:
-        yield Adversary(model, finetuning.adversarial)
+        yield Adversary(model, finetuning.adversarial, finetuning.adversarial_easing)
 
 
 def _chosen(rows: Sequence[Rows], places: np.ndarray) -> Rows:
@@ -228,6 +228,7 @@ class Run(TrainerCallback):
         for part in self.stateful:
             notes |= part.state_dict()
         if finished:
+            notes["task"] = getattr(self.stepper.scorer.task, "name", None)
             notes |= {"labels": [labels[row] for row in sorted(labels)], "log_history": self.state.log_history}
         if args.should_save:
             self.history.save(folder)

@@ -66,8 +66,7 @@ def test_the_file_that_does_not_decode_is_named():
 def test_numbers_joined_by_commas_are_several_labels():
     expected = [["1"], ["2"], ["1", "2"], ["1", "20"], ["20"], ["1"], ["2", "10"], ["1", "2"]]
     assert labels_of(CASES / "label_list.tsv") == expected
-    with pytest.raises(ValueError, match="Row 4 of label_list.tsv has several labels.*one label a row"):
-        load_text_data(CASES / "label_list.tsv", ReadOptions())
+    assert load_text_data(CASES / "label_list.tsv", ReadOptions()).splits["train"]["label"][3] == [0, 3]
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def test_swapping_the_methods_mirrors_the_interval_and_order_does_not_matter(see
     first, second = outcomes(rng := np.random.default_rng(seed), seeds, rows, 0.1, 0.3)
     order = rng.permutation(rows)
     found, mirrored = paired_difference(first, second), paired_difference(second[::-1, order], first[::-1, order])
-    assert found.low < found.mean == pytest.approx(first.mean() - second.mean())
+    assert found.low <= found.mean == pytest.approx(first.mean() - second.mean())
     assert (found.low, found.high) == pytest.approx((-mirrored.high, -mirrored.low))
 
 
@@ -81,3 +81,25 @@ def test_flips_are_spread_evenly():
     labels, rng = np.full(8000, 2), np.random.default_rng(0)
     assert np.bincount(flipped(labels, 5, 0.5, "random", rng)) == pytest.approx([1000, 1000, 4000, 1000, 1000], abs=90)
     assert np.bincount(flipped(labels, 5, 0.5, "neighbour", rng)) == pytest.approx([0, 2000, 4000, 2000], abs=90)
+
+
+def test_an_interval_stays_within_what_is_possible():
+    first, second = np.zeros((2, 2, 20), bool)
+    first[0], second[1, :3] = True, True
+    found = paired_difference(first, second)
+    assert (found.low, found.high) == (-1, 1)
+
+
+def test_the_seeds_that_an_open_question_needs_are_those_of_the_t_interval():
+    first, second = np.zeros((2, 3, 9000), bool)
+    first[0, :400], first[1, 400:450], second[2, 450:500] = True, True, True
+    found, gains = paired_difference(first, second), first.mean(1) - second.mean(1)
+    enough = next(n for n in range(3, 99) if stats.t.ppf(0.975, n - 1) * gains.std(ddof=1) / n**0.5 < gains.mean())
+    assert found.needs == {"seeds": enough, "rows": 9000, "margin": pytest.approx(gains.mean())}
+
+
+def test_where_the_rows_are_too_few_more_seeds_are_not_advised():
+    first, second = np.zeros((2, 3, 100), bool)
+    first[:, :6], second[:, 6:10] = True, True
+    assert paired_difference(first, second).needs == {"seeds": 3, "rows": 1600, "margin": pytest.approx(0.02)}
+    assert paired_difference(np.tile(first, 16), np.tile(second, 16)).needs is None

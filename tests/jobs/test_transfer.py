@@ -18,8 +18,9 @@ from safetensors.torch import load_file
 from sklearn.metrics import accuracy_score, f1_score
 
 from iwfit_hf import InstanceWeightedTrainer, LossHistory, TransferJob, train_word_tokenizer
-from iwfit_hf.jobs.backbones import match_classes
-from iwfit_hf.jobs.metrics import classification_metrics, interval
+from iwfit_hf.jobs.heads import match_classes
+from iwfit_hf.jobs.metrics import classification_metrics
+from iwfit_hf.jobs.scores import interval
 
 from tests.commands import run, served_accuracy, snapshot
 from tests.launching import ROOT, launch
