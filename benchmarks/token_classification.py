@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from collections.abc import Callable
 from itertools import product
 
 import datasets
@@ -25,10 +26,7 @@ def entities(tags: list[str]) -> set[tuple[int, int, str]]:
     return found
 
 
-def main(folder: str) -> None:
-    data, tokenizer = datasets.load_dataset(folder), tf.AutoTokenizer.from_pretrained(BERT)
-    names = sorted({tag for tags in data["train"]["tags"] for tag in tags})
-
+def encoder(tokenizer: tf.PreTrainedTokenizerBase, names: list[str]) -> Callable[[dict], dict]:
     def encode(row: dict) -> dict:
         pieces = tokenizer(row["tokens"], is_split_into_words=True)
         words = pieces.word_ids()
@@ -38,6 +36,13 @@ def main(folder: str) -> None:
             "labels": [names.index(row["tags"][w]) if first else -100 for w, first in zip(words, firsts)],
         }
 
+    return encode
+
+
+def main(folder: str) -> None:
+    data, tokenizer = datasets.load_dataset(folder), tf.AutoTokenizer.from_pretrained(BERT)
+    names = sorted({tag for tags in data["train"]["tags"] for tag in tags})
+
     def score(output: tf.EvalPrediction) -> dict:
         hits = total = 0
         for logits, labels in zip(output.predictions, output.label_ids):
@@ -45,7 +50,7 @@ def main(folder: str) -> None:
             hits, total = hits + len(guessed & true), total + len(guessed) + len(true)
         return {"entity_f1": 2 * hits / total}
 
-    data, results = data.map(encode, remove_columns=data["train"].column_names), {}
+    data, results = data.map(encoder(tokenizer, names), remove_columns=data["train"].column_names), {}
     ours = {"soft_mixing": {}, "recommended": {"finetuning": "recommended"}}
     for seed, method in product(range(3), ["stock", *ours]):
         tf.set_seed(seed)

@@ -49,3 +49,12 @@ __all__ = [
     "train_word_tokenizer",
     "write_report",
 ]
+
+
+def __getattr__(name: str) -> type:
+    """The trainer for TRL is not in `__all__`, so that `import *` works without TRL."""
+    if name == "InstanceWeightedSFTTrainer":
+        from .sft import InstanceWeightedSFTTrainer
+
+        return InstanceWeightedSFTTrainer
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""The trainers. This is the only file that overrides methods of `Trainer`."""
+"""The trainers. Only this file and sft.py override methods of `Trainer`."""
 
 import os
 import shutil
@@ -31,9 +31,10 @@ from .history.resuming import STATE_FILE, last_complete_checkpoint, require_whol
 from .messages import say
 from .rows import sharing, tagging
 from .rows.extents import Layout
+from .rows.lines import Lines
 from .step.padding.probe import Probe
 from .step.padding.skipper import Skipper
-from .step.refusals import needing_whole_batches, refuse_unsupported
+from .step.refusals import needing_whole_batches, refuse_other_libraries, refuse_unsupported
 from .step.run import Run
 from .swapping import precision_kept, replaced, unprepare
 from .weighting.config import WeightingConfig
@@ -58,6 +59,7 @@ class InstanceWeightedTrainer(Trainer):
     lr_scheduler: Any
     model_wrapped: Any
     upload_only: list[str] | None = None  # a job's patterns for what may go from output_dir to the Hub
+    _lines: Lines | None = None  # where the lines of `train_dataset` are not the user's rows
 
     def __init__(
         self,
@@ -70,6 +72,7 @@ class InstanceWeightedTrainer(Trainer):
         if not isinstance(finetuning, FineTuningConfig) and finetuning not in (None, "recommended"):
             raise TypeError(f'finetuning={finetuning!r} must be a FineTuningConfig, "recommended" or None.')
         self.finetuning = finetuning if isinstance(finetuning, FineTuningConfig) else FineTuningConfig()
+        refuse_other_libraries(self, args[0] if args else kwargs.get("model"))
         super().__init__(*args, **kwargs)
         if finetuning == "recommended":
             self.finetuning = recipe.recommended(recipe.is_word_model(getattr(self._plain_model, "config", None)))
@@ -120,9 +123,14 @@ class InstanceWeightedTrainer(Trainer):
         return Layout.of(self._plain_model, self.label_names)
 
     @property
+    def _known_classes(self) -> set[type]:
+        """Those whose part in a step is allowed for."""
+        return {InstanceWeightedTrainer, Seq2SeqTrainer, Trainer}
+
+    @property
     def _overridden(self) -> set[str]:
         """The methods of which a subclass or another parent class has its own version."""
-        others = set(type(self).__mro__) - {InstanceWeightedTrainer, Seq2SeqTrainer, Trainer}
+        others = set(type(self).__mro__) - self._known_classes
         return {name for owner in [self, *others] for name in vars(owner)}
 
     # A run
@@ -153,7 +161,8 @@ class InstanceWeightedTrainer(Trainer):
         return super().set_initial_training_values(args, dataloader)
 
     def _begin_run(self, loader: DataLoader) -> None:
-        has_parent = super().compute_loss.__func__ is not Trainer.compute_loss
+        known = [vars(one).get("compute_loss") for one in self._known_classes]
+        has_parent = super().compute_loss.__func__ not in known
         run = Run(
             self,
             self._plain_model,
@@ -163,6 +172,7 @@ class InstanceWeightedTrainer(Trainer):
             self._parents_loss if has_parent else None,
             bool(self._overridden & {"training_step", "_prepare_inputs", "compute_loss"}),
             self._skipper(training=True),
+            self._lines,
         )
         self._keeper.history, self._saved = run.history, None
         self._run_ending.enter_context(replaced(self, _run=run))
@@ -220,7 +230,8 @@ class InstanceWeightedTrainer(Trainer):
         tags, loader = [], self.callback_handler.train_dataloader
 
         def untagged(batch: Any) -> Any:
-            tags.append(sharing.mark_fillers(tagging.take_tags(batch), loader, self.accelerator))
+            found = sharing.mark_fillers(tagging.take_tags(batch), loader, self.accelerator)
+            tags.append(self._lines.expand(found, batch) if self._lines else found)
             return batch
 
         batches, num_items = super().get_batch_samples(map(untagged, epoch_iterator), num_batches, device)

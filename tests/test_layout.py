@@ -16,7 +16,7 @@ LAYERS = [
     {"history", "tasks", "rows", "data", "models"},
     {"finetuning", "weighting"},
     {"step", "card", "hub"},
-    {"report", "trainer"},
+    {"report", "trainer", "sft"},
     {"jobs"},
     {"comparison"},
     {"cli"},
@@ -59,7 +59,8 @@ def test_every_imported_package_is_declared():
         return re.match(r"[\w-]+", name)[0].lower().replace("_", "-")
 
     (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
-    declared, providers = set(map(normal, setup["options"]["install_requires"].split())), packages_distributions()
+    needed = setup["options"]["install_requires"] + setup["options.extras_require"]["trl"]
+    declared, providers = set(map(normal, needed.split())), packages_distributions()
     foreign = {imported.split(".")[0] for _, imported in imports()} - sys.stdlib_module_names - {"iwfit_hf"}
     assert {name for name in foreign if not declared & set(map(normal, providers[name]))} == set()
     assert "torch" in foreign

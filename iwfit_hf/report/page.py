@@ -69,7 +69,7 @@ def _listed(table: pa.Table, places: Any) -> list[dict]:
     rows = [own.slice(place, 1).to_pylist()[0] for place in places]  # `take` would first join a million texts
     for row, place in zip(rows, places):
         row["key"] = place
-        row |= {name: _shown(row.get(name)) for name in ("text", "text_pair", "label", "marked_text", "id")}
+        row |= {name: _shown(row.get(name)) for name in ("text", "text_pair", "label", "marked_text", "prompt", "id")}
         row["suggestion"] = _shown(row.get("suggestion", row.get("prediction")))
         row["place"] = f"{row['source_file']}, row {row['source_row']}" if row.get("source_row") else f"id {row['id']}"
     return rows

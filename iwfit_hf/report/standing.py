@@ -7,7 +7,11 @@ import torch
 from transformers import EvalPrediction
 
 from ..swapping import replaced
-from .sections import Section
+from .sections import Section, Source
+
+
+def tokenizer_of(trainer: Any) -> Any:
+    return trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
 
 
 def joined(output: EvalPrediction) -> EvalPrediction:
@@ -39,7 +43,7 @@ def standing(output: Any, section: Section) -> dict[str, Any]:
     """From a prediction's whole logits."""
     logits, labels = (torch.from_numpy(part).split(1000) for part in (output.predictions, output.label_ids))
     figures = [section.figures(*batch).numpy() for batch in zip(logits, labels)]
-    return section.columns(figures, [part.numpy() for part in labels], None)
+    return section.columns(figures, [part.numpy() for part in labels], Source())
 
 
 def predict_standing(trainer: Any, dataset: Any, section: Section) -> dict[str, Any] | None:
@@ -55,4 +59,5 @@ def predict_standing(trainer: Any, dataset: Any, section: Section) -> dict[str, 
         output = _predict_batches(trainer, dataset)
     if output.label_ids is None or sum(map(len, output.predictions)) != len(dataset):
         return None
-    return section.columns(output.predictions, output.label_ids, dataset)
+    source = Source(dataset, tokenizer_of(trainer), trainer.loss_history.notes.get("labels", []))
+    return section.columns(output.predictions, output.label_ids, source)

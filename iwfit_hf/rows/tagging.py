@@ -15,6 +15,7 @@ from .columns import as_id, as_weight, cell
 from .extents import Layout
 
 PREFIX = "_iwfit_"
+OWNERS = PREFIX + "owners"  # the row of each token, in a batch whose lines hold several
 MAX_ID_BYTES = 255
 
 

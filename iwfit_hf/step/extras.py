@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..messages import warn
+from ..rows.tagging import without_tags
 from ..tasks.base import RowScores
 from .alarms import Alarms
 from .scoring import beyond_rounding, loss_and_logits
@@ -43,8 +44,8 @@ class Parent:
 
     def forward(self, model: nn.Module, inputs: Mapping[str, Any]) -> Forward:
         if self.compute_loss is None:
-            return Forward(inputs, model(**inputs))
-        passed = dict(inputs)  # the parent may pop the labels, or change them
+            return Forward(inputs, model(**without_tags(inputs)))
+        passed = without_tags(inputs)  # the parent may pop the labels, or change them
         loss, outputs = self.compute_loss(model, passed)
         logits = loss_and_logits(outputs)[1]
         if logits is not None and (logits.requires_grad or not loss.requires_grad):

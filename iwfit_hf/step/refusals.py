@@ -16,6 +16,17 @@ def check_schedule(args: TrainingArguments, finetuning: FineTuningConfig) -> Non
         )
 
 
+def refuse_other_libraries(*parts: Any) -> None:
+    """Before their trainers' own set-up, whose errors would not name the cause."""
+    for kind in (kind for part in parts for kind in type(part).__mro__):
+        if kind.__module__.partition(".")[0] in ("sentence_transformers", "setfit"):
+            raise ValueError(
+                f"{kind.__name__} trains on a loss that compares the rows of a batch, which is not a sum over rows "
+                "and cannot be weighted by row. Use its own trainer, or open the encoder with "
+                "AutoModelForSequenceClassification."
+            )
+
+
 def refuse_unsupported(trainer: Trainer, finetuning: FineTuningConfig) -> None:
     args = trainer.args
     if trainer.compute_loss_func is not None:
@@ -93,6 +104,7 @@ def needing_whole_batches(trainer: Trainer, overridden: set[str], training: bool
             name in overridden
         )
     causes["NEFTune's noise depends on the width of the batch"] = training and trainer.args.neftune_noise_alpha
+    causes["an answer's position is chosen among the padding too"] = "start_positions" in trainer.label_names
     return next(filter(causes.get, causes), None)
 
 

@@ -29,6 +29,7 @@ from ..history.table import SPARE
 from ..messages import warn
 from ..rows import columns, replaying, sharing
 from ..rows.extents import Layout
+from ..rows.lines import Lines
 from ..rows.tagging import Tags
 from ..rows.training_set import Rows, TrainingSet
 from ..tensors import each_field
@@ -79,17 +80,20 @@ class Run(TrainerCallback):
         parents_loss: ParentsLoss | None,
         subclassed: bool,
         skipper: Skipper | None,
+        lines: Lines | None,
     ) -> None:
         """`subclassed` says whether any class but ours has a say in the step."""
         args, config, bare = trainer.args, trainer.weighting, unwrap_peft_model(model)
         self.config, self.finetuning, self.checkpoint = config, trainer.finetuning, checkpoint
         self.model_config, self.subclassed = getattr(bare, "config", None), subclassed
-        self.data = TrainingSet(
-            trainer.train_dataset, trainer.data_collator, bare, config.id_column, config.weight_column
-        )
+        if lines and lines.dataset is not trainer.train_dataset:
+            raise ValueError("train_dataset was replaced after it was prepared. Pass the new one to a new trainer.")
+        self.most_in_a_line = lines.most if lines else 1
+        rows = lines.rows if lines else trainer.train_dataset
+        self.data = TrainingSet(rows, trainer.data_collator, bare, config.id_column, config.weight_column)
         if self.data.stream:
             advice.refuse_on_streams(config, isinstance(self.data.dataset, Sized))
-        self.history = self._open_history(keep_traces)
+        self.history = self._open_history(keep_traces, columns.order_digest(trainer.train_dataset))
         self.history.table.to(args.device)
         self.skipper, self.is_cut, self.grouped = skipper, False, model
         if "global_step" in self.history.notes and "may_cut" not in self.history.notes:
@@ -102,6 +106,7 @@ class Run(TrainerCallback):
         rounding = scoring.autocast_rounding(args.device, trainer.accelerator.mixed_precision)
         smoothing = args.label_smoothing_factor if trainer.label_smoother else 0.0
         most_rows = sharing.most_rows(loader, args.gradient_accumulation_steps)
+        most_rows = most_rows and most_rows * self.most_in_a_line
         self.parent = Parent(parents_loss, rounding)
         self.stepper = Stepper(
             scoring.Scorer(model, Layout.of(model, trainer.label_names), smoothing, rounding, self.alarms),
@@ -131,9 +136,9 @@ class Run(TrainerCallback):
     def _label_names(self) -> Mapping[int, str]:
         return getattr(self.model_config, "id2label", None) or {}
 
-    def _open_history(self, keep_traces: bool) -> LossHistory:
+    def _open_history(self, keep_traces: bool, order_digest: int | None) -> LossHistory:
         history = LossHistory(len(self.data.ids), self.data.ids if self.config.id_column else None, keep_traces)
-        history.notes = {"rule": self.config.rule_name, "order_digest": columns.order_digest(self.data.dataset)}
+        history.notes = {"rule": self.config.rule_name, "order_digest": order_digest}
         return resumed_history(self.checkpoint, history, self.data.stream) if self.checkpoint else history
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kw: Any) -> None:
@@ -145,6 +150,7 @@ class Run(TrainerCallback):
         self.epoch = state.global_step // self.epoch_length if self.epoch_length else 0
         rows_per_step = state.train_batch_size * args.gradient_accumulation_steps * self.stepper.exchange.processes
         epochs = state.num_train_epochs if self.epoch_length else None
+        rows_per_step *= self.most_in_a_line
         for message in advice.surprises(self.config, epochs, rows_per_step, self.stepper.recorder.has_slots):
             warn(message)
         if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
@@ -170,7 +176,10 @@ class Run(TrainerCallback):
             self.skipper.obstacle = self.skipper.obstacle or "the loss has a term that may depend on the whole batch"
         cuts = self.skipper.pieces(batches, [one.extents for one in tags]) if self.skipper else None
         self.batches_left, self.is_cut = len(batches), bool(cuts)
-        pieces = [Piece(cut.inputs, _chosen(rows, cut.rows)) for cut in cuts] if cuts else map(Piece, batches, rows)
+        numbers = np.arange(len(batches))
+        origins = numbers.repeat([len(one.slots) for one in rows])
+        whole = map(Piece, batches, rows, numbers[:, None])
+        pieces = [Piece(cut.inputs, _chosen(rows, cut.rows), origins[cut.rows]) for cut in cuts] if cuts else whole
         if self.epoch_length:
             self.stepper.open(list(pieces), len(batches) > 1, self.epoch, self.state.num_train_epochs)
         else:

@@ -10,13 +10,15 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ..messages import listing
 from ..rows.extents import Layout
+from ..rows.tagging import OWNERS
 from ..tasks import TASKS
 from ..tasks.base import IGNORE, Answers, RowScores, Task
 from .alarms import Alarms
 
+SPAN = ("start_positions", "end_positions")
 SUPPORTED = (
-    "Instance weighting supports classification, regression, token classification, language modelling and sequence "
-    "to sequence. Use the stock Trainer for other tasks."
+    "Instance weighting supports classification, regression, token classification, language modelling, sequence to "
+    "sequence and extractive question answering. Use the stock Trainer for other tasks."
 )
 
 
@@ -24,6 +26,10 @@ def loss_and_logits(outputs: Any) -> tuple[Tensor | None, Tensor | None]:
     loss = logits = None
     if isinstance(outputs, Mapping):
         loss, logits = outputs.get("loss"), outputs.get("logits")
+        if logits is None and outputs.get("end_logits") is not None:
+            logits = torch.stack([outputs["start_logits"], outputs["end_logits"]], 1)
+        elif logits is None and "label_mask" in outputs:  # TRL's head scores each label but a line's first
+            logits = F.pad(outputs["log_probs"], (1, 0))[..., None]
     elif isinstance(outputs, tuple | list) and len(outputs) > 1:
         loss, logits = outputs[:2]
     return loss, logits if isinstance(logits, Tensor) else None
@@ -54,6 +60,8 @@ class Scorer:
 
     def labels(self, inputs: Mapping[str, Any]) -> Tensor:
         labels = inputs.get("shift_labels", inputs.get(self.layout.label_name))
+        if all(name in inputs for name in SPAN):
+            return torch.stack([inputs[name].reshape(-1) for name in SPAN], 1)
         if not isinstance(labels, Tensor):
             raise ValueError(
                 f'The batch has no "{self.layout.label_name}" tensor (it has: {listing(inputs)}). {SUPPORTED}'
@@ -76,10 +84,13 @@ class Scorer:
         if self.prompted and logits.ndim == 3 and labels.ndim == 2 and logits.shape[1] > labels.shape[1]:
             self.virtual_tokens += logits.shape[1] - labels.shape[1]  # a PEFT prompt's, which come first
             labels = self.labels(inputs)
-        owners = None if len(logits) == rows else self._owners(inputs.get("position_ids"), logits, rows)
-        problem_type, shifted = getattr(self.config, "problem_type", None), "shift_labels" in inputs
+        if (owners := inputs.get(OWNERS)) is None and len(logits) != rows:
+            owners = self._owners(inputs.get("position_ids"), logits, rows)
+        if owners is not None and self.virtual_tokens:
+            raise ValueError("A PEFT prompt comes once a line, so lines cannot hold several rows. Turn packing off.")
+        problem_type, kinds = getattr(self.config, "problem_type", None), ("shift_labels" in inputs, SPAN[1] in inputs)
         return Answers(
-            logits, labels.to(logits.device), rows, owners, self.smoothing, problem_type, self.layout.causal, shifted
+            logits, labels.to(logits.device), rows, owners, self.smoothing, problem_type, self.layout.causal, *kinds
         )
 
     def score(self, answers: Answers, loss: Tensor | None) -> RowScores:
@@ -88,8 +99,8 @@ class Scorer:
             self.task = self._settle(answers, loss)
             if self.smoothing and not self.task.smooths:
                 raise ValueError(
-                    f"label_smoothing_factor={self.smoothing} has no meaning on the task {self.task.name}, and would "
-                    "crash Trainer's evaluation. Set it to 0."
+                    f"label_smoothing_factor={self.smoothing} has no meaning on the task {self.task.name}. "
+                    "Set it to 0."
                 )
         return self.task.score(answers)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -35,6 +36,7 @@ class Piece:
 
     inputs: Mapping[str, Any]
     rows: Rows
+    batches: np.ndarray  # the micro-batch that each row came from, or one number for all
 
 
 @dataclass(frozen=True)

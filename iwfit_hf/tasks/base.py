@@ -21,6 +21,7 @@ class Answers:
     problem_type: str | None = None  # as the model's config has it
     causal: bool = False  # whether the model's class is that of a causal language model
     shifted: bool = False  # whether the labels are `shift_labels`
+    spans: bool = False  # whether they are the positions of an answer's start and end
 
     @property
     def precision(self) -> torch.dtype:

@@ -5,10 +5,12 @@ import torch
 import transformers as tf
 from torch.nn import functional as F
 
-from iwfit_hf import InstanceWeightedSeq2SeqTrainer, WeightingConfig
+from iwfit_hf import InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer, WeightingConfig
+from iwfit_hf.step.padding import planning
 from iwfit_hf.step.scoring import autocast_rounding
 
 from tests.tiny import (
+    KEEN,
     LENGTH,
     VOCAB,
     arguments,
@@ -143,9 +145,42 @@ def test_settings_for_classes_are_refused_elsewhere(task, config, tmp_path):
 
 
 def test_an_unsupported_task_is_refused(tmp_path):
-    data = [{"input_ids": row["input_ids"], "start_positions": 1, "end_positions": 2} for row in rows()]
+    data = [{"input_ids": row["input_ids"], "next_sentence_label": 1} for row in rows()]
     with pytest.raises(ValueError, match='no "labels" tensor.*stock Trainer'):
-        fit(tmp_path, bert(tf.BertForQuestionAnswering), data)
+        fit(tmp_path, bert(tf.BertForPreTraining), data)
+
+
+@pytest.mark.parametrize("library", ["sentence_transformers", "setfit"])
+def test_a_library_whose_loss_compares_rows_is_refused(library, tmp_path):
+    theirs = {"__module__": f"{library}.trainer"}
+    both = type("Both", (InstanceWeightedTrainer, type("Theirs", (tf.Trainer,), theirs)), {})
+    for options in [{"cls": both}, {"model": type("Theirs", (torch.nn.Module,), theirs)()}]:
+        with pytest.raises(ValueError, match="Theirs trains on a loss .* not a sum over rows"):
+            make(tmp_path, **options)
+
+
+def answering():
+    return bert(tf.BertForQuestionAnswering, num_labels=2)
+
+
+def test_extractive_question_answering(tmp_path):
+    def alone(model, batch):
+        return torch.stack([model(**tf.default_data_collator([row])).loss for row in batch]), [2] * len(batch)
+
+    data = [{"input_ids": one["input_ids"], "start_positions": one["labels"], "end_positions": 4} for one in rows()]
+    expected = reference(answering(), data, row_losses=alone)[0]
+    assert_same_parameters(fit(tmp_path, answering(), data, batch=4, accumulate=2), expected)
+
+
+def test_an_answer_is_chosen_among_the_padding_too_and_may_lie_beyond_the_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "CPU", KEEN)
+    data = [
+        {"input_ids": row["input_ids"] + [0] * 10, "attention_mask": [1] * 6 + [0] * 10}
+        | dict.fromkeys(["start_positions", "end_positions"], row["labels"] or 99)
+        for row in rows()
+    ]
+    ours = fit(tmp_path, answering(), data, weighting="uniform", warns="chosen among the padding")
+    assert_same_parameters(ours, fit(tmp_path, answering(), data, cls=tf.Trainer))
 
 
 class Penalised(tf.BertForSequenceClassification):

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...data.repeats import table_keys
 from ...tasks.base import Rivalry
 from ..words import judge_by_words
-from .base import PREFIX, Section, logits_of, numbers
+from .base import PREFIX, Section, Source, logits_of, numbers
 
 USUAL = 0.1  # this quantile of a class's losses is that of rightly labelled rows, even if most of its rows are wrong
 EVIDENT = 0.75  # of a blind guess's loss: a row whose score is above that counts as wrong
@@ -42,7 +42,7 @@ class Classes(Section):
         loss = torch.nn.functional.cross_entropy(logits, found.labels, reduction="none")
         return torch.stack([loss, found.margins, found.label_probs, found.rivals.float()], 1)
 
-    def columns(self, figures: Sequence[np.ndarray], labels: Sequence[Any], dataset: Any) -> dict[str, Any]:
+    def columns(self, figures: Sequence[np.ndarray], labels: Sequence[Any], source: Source) -> dict[str, Any]:
         """They are the history's too, as if this were a row's only visit."""
         loss, margin, prob, rival = np.concatenate(figures).T.copy()
         own = {"mean_margin": margin, "mean_prob": prob, "rival_label": rival.astype(np.int64)}

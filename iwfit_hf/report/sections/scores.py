@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from .base import PREFIX, Section, logits_of
+from .base import PREFIX, Section, Source, logits_of
 
 
 def _column(values: np.ndarray) -> Any:
@@ -23,7 +23,7 @@ class Scores(Section):
             [(predicted - labels.view_as(predicted)).square().mean(1, keepdim=True).float(), predicted], 1
         )
 
-    def columns(self, figures: Sequence[np.ndarray], labels: Sequence[Any], dataset: Any) -> dict[str, Any]:
+    def columns(self, figures: Sequence[np.ndarray], labels: Sequence[Any], source: Source) -> dict[str, Any]:
         loss, predicted = np.split(np.concatenate(figures), [1], axis=1)
         given = np.concatenate(labels).reshape(predicted.shape)
         own = {"mean_loss": loss, "final_loss": loss, "prediction": predicted, "label": given}

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from .base import PREFIX, Section, logits_of
+from .base import PREFIX, Section, Source, logits_of
 
 
 class SeveralLabels(Section):
@@ -19,14 +19,13 @@ class SeveralLabels(Section):
         losses = torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.to(logits), reduction="none")
         return torch.stack([losses.mean(1), losses.argmax(1).float()], 1)
 
-    def columns(self, figures: Sequence[np.ndarray], labels: Sequence[Any], dataset: Any) -> dict[str, Any]:
+    def columns(self, figures: Sequence[np.ndarray], labels: Sequence[Any], source: Source) -> dict[str, Any]:
         loss, worst = np.concatenate(figures).T.copy()
         sets = pa.array([np.flatnonzero(row > 0.5) for batch in labels for row in batch], pa.list_(pa.int64()))
         return {"mean_loss": loss, "final_loss": loss, "suspect_label": worst.astype(np.int64), "label": sets}
 
     def judge(self, rows: pa.Table, names: list[str]) -> dict[str, Any]:
-        def name(label: int) -> str:
-            return names[label] if label < len(names) else str(label)
+        name = Source(labels=names).name
 
         def spelt(labels: Any) -> str:
             return "; ".join(map(name, sorted(labels))) or "[]"
