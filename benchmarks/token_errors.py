@@ -88,7 +88,10 @@ def answers(data: Path, out: str) -> dict:
         peft_config=lora,
     )
     trainer.train()
-    wrong, lengths = np.array([row["wrong"] for row in rows]), [len(row["input_ids"]) for row in trainer.examples]
+    wrong, lengths = (
+        np.array([row["wrong"] for row in rows]),
+        [len(row["input_ids"]) for row in trainer.tokenized_rows],
+    )
     return {
         "rows": len(rows),
         "wrong": int(wrong.sum()),

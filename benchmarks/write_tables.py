@@ -27,8 +27,10 @@ TASKS = {
     "trec": "TREC-6",
     "noisy": "NoisyAG-News, real wrong labels",
     "rare": "AG News, one rare class",
+    "rules": "TREC-6, labelled by rules",
 }
-MODELS = {"cnn": "CNN", "bert": "BERT"}
+MODELS = {"cnn": "CNN", "bert": "BERT", "lstm": "LSTM", "minilm": "MiniLM"}
+FLIPPED = {"rare": "8% flipped", "trec": "20% flipped", "yelp": "20% flipped"}
 RACES = {
     "uncut": "Yelp reviews, up to 512 tokens",
     "padded_to_256": "the same, padded to 256 beforehand",
@@ -159,15 +161,14 @@ def label(method: str) -> str:
     return ", ".join([f"`{kind}`", *(f"`{name}` {value}".strip() for name, value in flags.items()), schedule])
 
 
-def search(title: str) -> str:
+def search() -> str:
     rows = [
         [
             f"{task}, {model}" * (place == 0),
             label(method),
             *(f"{100 * found[when]['mean']:.1f}" for when in tables.EPOCHS),
         ]
-        for task, model, methods in compared("recipe", title)
-        if len(methods) > 2
+        for task, model, methods in compared("recipe", "search")
         for place, (method, found) in enumerate(methods.items())
     ]
     return tables.grid(["task", "run", *tables.EPOCHS.values()], rows)
@@ -177,7 +178,9 @@ def against_stock() -> Iterator[tuple[str, str, str, dict, str]]:
     """Ours at its chosen epoch, with its difference from the better of the stock Trainer's chosen and last epochs."""
     for task, model in product(TASKS, MODELS):
         name = f"recipe/{task}-{model}/test"
-        (cell,) = (table := kept_plan(name)["tables"][0])["cells"]
+        if not (plan := kept_plan(name)):
+            continue
+        (cell,) = (table := plan["tables"][0])["cells"]
         runs = {method: [kept_run(name, one) for one in names] for method, names in cell["runs"].items()}
         first = next(iter(runs))
         better = max(tables.EPOCHS, key=lambda when: fmean(run[when]["test_accuracy"] for run in runs[first]))
@@ -209,15 +212,67 @@ def recipe() -> str:
 
 def recipe_gains() -> str:
     gains = {one[:2]: tables.difference(one[3]) for one in against_stock() if one[2].startswith("soft_mixing")}
-    rows = [[task, *(gains[task, model] for model in MODELS.values())] for task in TASKS.values()]
-    return tables.grid(["data", *MODELS.values()], rows)
+    rows = [[task, gains[task, "CNN"], gains[task, "BERT"]] for task in TASKS.values() if (task, "BERT") in gains]
+    return tables.grid(["data", "CNN", "BERT"], rows)
+
+
+def ranking() -> str:
+    rows = []
+    for name, found in saved("label_errors_rank").items():
+        task, model = name.split("-")
+        title = ", ".join(filter(None, [TASKS[task].removeprefix("Amazon to "), FLIPPED.get(task), MODELS[model]]))
+        both = found["report"], found["cleanlab"]
+        cells = [f"{found['wrong']:,} of {found['rows']:,}", *(f"{one['auroc']:.3f}" for one in both)]
+        rows.append([title, *cells, *(f"{one[key]:,}" for key in ("top_100", "estimate") for one in both)])
+    header = ["labels", "wrong", "AUROC", "cleanlab", "wrong in the top 100", "cleanlab", "estimate", "cleanlab"]
+    return tables.grid(header, rows)
+
+
+def mending() -> str:
+    found = saved("label_errors_round")["noisy-cnn"]
+    return tables.grid(
+        ["rows corrected", *found], [["accuracy", *(tables.accuracy(mean_and_error(one)) for one in found.values())]]
+    )
+
+
+def sft_cost() -> str:
+    results = saved("sft_cost")
+    speeds, peaks = results["training"] | {"stock": 1}, results["peak_megabytes"]
+    titles = [
+        "`SFTTrainer`",
+        "ours, in whole batches",
+        "ours, skipping padding",
+        "`SFTTrainer`, packed",
+        "ours, packed",
+    ]
+    rows = [
+        [title, f"{speeds[name]:.2f}×", f"{peaks[name] / peaks['stock']:.2f}×"] for title, name in zip(titles, peaks)
+    ]
+    return tables.grid(["trainer", "speed", "peak tensor memory"], rows)
+
+
+def token_errors() -> str:
+    rows = [
+        [
+            f"{name}, {found['wrong']} of {found['rows']:,} rows",
+            tool,
+            f"{one['auroc']:.3f}",
+            str(one["top_50"]),
+            f"{one['correlation_with_length']:+.2f}",
+        ]
+        for name, found in saved("token_errors").items()
+        for tool in ("report", "cleanlab")
+        if (one := found.get(tool))
+    ]
+    return tables.grid(["mistakes", "ranking", "AUROC", "wrong in the top 50", "correlation with length"], rows)
+
+
+MAKERS = [false_alarms, padding, overview, study, regime, flipped_labels, search, recipe, recipe_gains]
+MAKERS += [ranking, mending, sft_cost, token_errors]
 
 
 def filled(text: str) -> str:
-    makers = {
-        maker.__name__: maker
-        for maker in (false_alarms, padding, overview, study, regime, flipped_labels, search, recipe, recipe_gains)
-    }
+    makers = {maker.__name__: maker for maker in MAKERS}
 
     def fill(marker: re.Match) -> str:
         name, *arguments = marker[1].split()

@@ -30,10 +30,11 @@ class InstanceWeightedSFTTrainer(InstanceWeightedTrainer, SFTTrainer):
     Each of a row's target tokens counts with the row's weight.
 
     Attributes:
-        examples: Those rows as `input_ids` and `labels`, for the report. None for a stream.
+        tokenized_rows: Those rows as `input_ids` and `labels`, for the report. None for a stream.
     """
 
-    examples: datasets.Dataset | None = None
+    tokenized_rows: datasets.Dataset | None = None
+    _has_prepared = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -53,9 +54,8 @@ class InstanceWeightedSFTTrainer(InstanceWeightedTrainer, SFTTrainer):
     ) -> Any:
         """TRL's own steps, with each row's number carried through them."""
         prepare = super()._prepare_dataset
-        training = dataset_name == "train" and not hasattr(self, "_user_rows")  # an evaluation set may have that name
-        if training:
-            self._user_rows = dataset
+        training = dataset_name == "train" and not self._has_prepared  # an evaluation set may have that name too
+        self._has_prepared = True
         if not training or not isinstance(dataset, datasets.Dataset):
             if training and packing:
                 raise ValueError("The rows of a packed stream cannot be told apart. Use padding_free=True instead.")
@@ -67,7 +67,7 @@ class InstanceWeightedSFTTrainer(InstanceWeightedTrainer, SFTTrainer):
             if packing or args.truncation_mode == "keep_start"
             else slice(-(args.max_length or 0), None)
         )
-        self.examples = whole.select_columns(["input_ids", "labels"]).with_transform(
+        self.tokenized_rows = whole.select_columns(["input_ids", "labels"]).with_transform(
             lambda rows: {name: [row[kept] for row in column] for name, column in rows.items()}
         )
         if not packing or args.max_length is None:
@@ -134,10 +134,10 @@ class InstanceWeightedSFTTrainer(InstanceWeightedTrainer, SFTTrainer):
     def _skipper(self, training: bool) -> Skipper | None:
         return super()._skipper(training) if training else None
 
-    # The report's pass over `examples`, which holds no logits either
+    # The report's pass over `tokenized_rows`, which holds no logits either
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        if test_dataset is not self.examples:
+        if test_dataset is not self.tokenized_rows:
             return super().predict(test_dataset, *args, **kwargs)
         unjoined = replace(self.data_collator, padding_free=False) if self.padding_free else self.data_collator
         with replaced(self, data_collator=unjoined, prediction_step=self._log_probs):

@@ -53,6 +53,16 @@ def test_a_jobs_saved_rows(tmp_path):
     assert {name: list(table[name]) for name in EXPECTED["report"]} == EXPECTED["report"]
 
 
+@pytest.mark.parametrize(
+    ("name", "labels"), [("scores", [0.5, 1.5, 2.5, 3.5] * 3), ("several", ["a", "b", "a; b", "a"] * 3)]
+)
+def test_a_jobs_saved_rows_of_the_other_kinds(name, labels, tmp_path):
+    shutil.copytree(V1.with_name("v2") / name, tmp_path / "_iwfit")
+    write_report(tmp_path)
+    table = pd.read_csv(tmp_path / "_iwfit/report.csv").sort_values("source_row")
+    assert (list(table.label), table.error_rank.max()) == (labels, 10)
+
+
 def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(storage, "FORMAT_VERSION", 2)

@@ -129,7 +129,7 @@ def test_weights_and_history_belong_to_the_users_rows(options, tmp_path):
     weighting = WeightingConfig(weight_column="w")
     ours = fit(tmp_path, weighting=weighting, batch=16, learning_rate=0.3, shuffle_dataset=True, **options)
     expected, losses = reference(
-        model(), list(ours.examples), batch=16, epochs=3, row_losses=alone, fixed=examples()["w"]
+        model(), list(ours.tokenized_rows), batch=16, epochs=3, row_losses=alone, fixed=examples()["w"]
     )
     assert_same_parameters(ours, expected)
     assert list(ours.loss_history.to_dataset()["mean_loss"]) == pytest.approx(np.mean([*losses.values()], 1), abs=1e-5)
@@ -150,7 +150,7 @@ def test_a_row_that_trl_drops_keeps_its_place_and_the_report_marks_the_worst_tok
     assert list(table.visits) == [3 * one for one in kept] != [3] * 16
     assert list(table.error_rank.notna()) == kept
     for number in np.flatnonzero(kept):
-        row, found = trainer.examples[int(number)], table.loc[number]
+        row, found = trainer.tokenized_rows[int(number)], table.loc[number]
         logits = trainer.model(torch.tensor([row["input_ids"]])).logits[0, :-1]
         worst = (
             1 + torch.nn.functional.cross_entropy(logits, torch.tensor(row["labels"][1:]), reduction="none").argmax()

@@ -1,6 +1,7 @@
 """Reads a table of corrections, and applies it to rows that have their splits already."""
 
 import json
+import unicodedata
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -47,7 +48,7 @@ class Correction:
 
 def _plain(cell: str) -> str:
     """Without what a way through a spreadsheet changes: spacing, and the apostrophe that guards a formula."""
-    return " ".join(cell.replace("\0", "").lstrip("' \t\r\n").split())
+    return " ".join(unicodedata.normalize("NFC", cell).replace("\0", "").lstrip("' \t\r\n").split())
 
 
 def _corrections(table: Table, number: int) -> Iterator[Correction]:

@@ -15,7 +15,8 @@ def column_values(split: datasets.Dataset, name: str) -> np.ndarray:
 
 
 def text_keys(split: datasets.Dataset) -> np.ndarray:
-    return np.concatenate([table_keys(batch) for batch in split.with_format("arrow").iter(5000)])
+    names = [name for name in ("text", "text_pair") if name in split.column_names]
+    return np.concatenate([table_keys(batch) for batch in split.select_columns(names).with_format("arrow").iter(5000)])
 
 
 def table_keys(rows: pa.Table) -> np.ndarray:

@@ -69,7 +69,7 @@ def require_classes(checkpoint: str, wanted: Sequence[str]) -> None:
         if (saved := [names[row] for row in sorted(names, key=int)]) and saved != list(wanted):
             raise ValueError(
                 f"{path} has the labels {listing(saved)}, and the data now gives {listing(wanted)}. Resume with the "
-                "data that it was trained on, or start anew in another --output_dir."
+                "data and the --problem_type that it was trained on, or start anew in another --output_dir."
             )
 
 

@@ -1,5 +1,6 @@
 """Fits a model's output layer to the data: its classes by name, or its scores by their scale."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,10 @@ from torch import nn
 from ..data.labels import in_order, label_key
 from ..data.problems import SCORES, SINGLE, model_problem
 from ..messages import listing, say, suggestion
+
+_OUTPUT_LAYER = re.compile(
+    r"(^|\.)(out_proj|classifier|score|logits_proj)(\.modules_to_save\.\w+)?$"
+)  # or PEFT's copy
 
 
 class Scale(NamedTuple):
@@ -49,7 +54,7 @@ def _output_layers(model: nn.Module, width: int) -> list[nn.Linear]:
         module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear)
-        and name.split(".")[-1] in ("out_proj", "classifier", "score", "logits_proj")
+        and _OUTPUT_LAYER.search(name)
         and not name.startswith(f"{model.base_model_prefix}.")
         and module.out_features == width
     ]

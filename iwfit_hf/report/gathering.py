@@ -55,7 +55,7 @@ def _section(trainer: Any) -> Section:
 
 
 def trainers_rows(trainer: Any, texts: Sequence[str] | None) -> tuple[pa.Table, Section]:
-    examples = getattr(trainer, "examples", None)  # TRL's own data sets are filtered, shuffled and packed
+    examples = getattr(trainer, "tokenized_rows", None)  # TRL's own data sets are filtered, shuffled and packed
     dataset, section = trainer.train_dataset if examples is None else examples, _section(trainer)
     texts = _decoded(trainer, dataset) if texts is None else texts
     # Only the training loader keeps those two columns from the model when none are removed.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import EvalPrediction
+from transformers import EvalPrediction, Trainer
 
 from ..swapping import replaced
 from .sections import Section, Source
@@ -29,7 +29,9 @@ def _predict_batches(trainer: Any, dataset: Any, prefix: str = "test") -> Any:
         replaced(trainer.args, **sampling, eval_do_concat_batches=False, batch_eval_metrics=False),
         replaced(trainer, compute_metrics=metrics and (lambda output: metrics(joined(output)))),
     ):
-        return trainer.predict(dataset, metric_key_prefix=prefix)
+        # A subclass's own, as for question answering, may need more arguments and return other things.
+        predict = type(trainer).predict if hasattr(trainer, "tokenized_rows") else Trainer.predict
+        return predict(trainer, dataset, metric_key_prefix=prefix)
 
 
 def predict_in_order(trainer: Any, dataset: Any, prefix: str = "test") -> Any:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers as tf
 from transformers import pipeline
 
 from iwfit_hf import TextCNNConfig, TextCNNForSequenceClassification, train_word_tokenizer
@@ -13,7 +14,7 @@ from iwfit_hf.cli import main
 from iwfit_hf.data.loading import load_text_data
 from iwfit_hf.data.options import ReadOptions
 from iwfit_hf.data.problems import SCORES, SEVERAL, SINGLE, problem_of
-from iwfit_hf.jobs.heads import Scale, rescale
+from iwfit_hf.jobs.heads import Scale, match_scores, rescale
 
 from tests.commands import run
 from tests.jobs.test_corrections import corrections
@@ -136,6 +137,14 @@ def test_both_directions_of_ulmfit_predict_scores():
     results = run("ulmfit --target scores.csv --bidirectional --lm_epochs 0 --num_train_epochs 5 --learning_rate 0.01")
     assert evaluate("out")["rmse"] == pytest.approx(results["test_rmse"], rel=1e-3)
     assert results["test_rmse"] < 1.2 * results["test_mean_baseline_rmse"]
+
+
+def test_a_head_without_a_bias_is_only_stretched():
+    model = tf.GPT2ForSequenceClassification(tf.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, num_labels=3))
+    match_scores(model, [], np.array([1.0, 7.0]), "Target")
+    before = model.eval()(torch.ones(1, 3, dtype=int)).logits.item()
+    rescale(model, Scale())
+    assert model(torch.ones(1, 3, dtype=int)).logits.item() == pytest.approx(5 * before)
 
 
 def test_a_change_of_units_changes_no_prediction():

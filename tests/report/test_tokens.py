@@ -9,7 +9,7 @@ import transformers as tf
 from scipy import stats
 from torch.nn import functional as F
 
-from iwfit_hf import FineTuningConfig, train_word_tokenizer, write_report
+from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, train_word_tokenizer, write_report
 from iwfit_hf.report.sections.tokens import Tags
 
 from tests.tiny import bert, fit, pad, ragged, rows
@@ -92,7 +92,8 @@ def test_a_language_models_report_has_the_prompt_and_the_surprising_tokens(kind,
 
 def test_question_answering_shows_both_answers(tmp_path):
     data = [{"input_ids": row["input_ids"], "start_positions": row["labels"], "end_positions": 3} for row in rows()]
-    model, table = reported(tmp_path, bert(tf.BertForQuestionAnswering, num_labels=2), data)
+    scripts = type("Scripts", (InstanceWeightedTrainer,), {"predict": lambda self, dataset, examples: None})
+    model, table = reported(tmp_path, bert(tf.BertForQuestionAnswering, num_labels=2), data, cls=scripts)
     for row, found in zip(data, table.itertuples()):
         output, decode = model(**tf.default_data_collator([row])), partial(TOKENIZER.decode, skip_special_tokens=True)
         spans = [(start, end) for end in range(6) for start in range(end + 1)]
