@@ -1,8 +1,8 @@
-"""The search for `finetuning="recommended"`, and its comparison with a tuned stock Trainer, by `iwfit compare`.
+"""`finetuning="recommended"` against a tuned stock Trainer, by `iwfit compare`.
 
-python benchmarks/recipe.py DATA WORK search|compare|confirm [SETUP ...]
+python benchmarks/recipe.py DATA WORK compare|confirm [SETUP ...]
 
-`search` sees validation rows alone. Each goes on after an interruption.
+It goes on after an interruption.
 """
 
 import json
@@ -33,11 +33,6 @@ ROWS = {"cnn": 3200, "lstm": 3200, "bert": 1600, "minilm": 640}
 OWN_FLAGS = {
     "yelp-bert": "--max_source_samples 4000 --learning_rate 5e-4 --max_eval_samples 500",
     "yelp-cnn": "--max_train_samples 1600 --max_eval_samples 1000 --max_predict_samples 5000",
-}
-SEARCHED = {  # each candidate's radius, and its other settings
-    "yelp-cnn": ["0.2", "0.2+adversarial_easing=2"],
-    "yelp-bert": ["0.08", "0.08+adversarial_easing=2"],
-    "news-cnn": ["0.2", "0.2+adversarial_easing=2"],
 }
 COMPARED = [f"{task}-{model}" for model in ("cnn", "bert") for task in ("news", "trec", "noisy", "rare", "yelp")]
 CONFIRMED = ["trec-lstm", "rules-cnn", "trec-minilm"]  # which took no part in the search
@@ -83,18 +78,11 @@ class Study:
         keep(f"recipe/{self.name}/{title}", self.folder)
         return json.loads((self.folder / "comparison.json").read_text())["tables"][0]["cells"][0]["methods"]
 
-    def tried(self, title: str, methods: list[str]) -> dict:
-        return self.run(title, methods, "--validation_only", "--seeds", "9", "9")
-
-    def search(self) -> None:
-        methods = ["stock", "soft_mixing", *(f"soft_mixing+adversarial={one}" for one in SEARCHED[self.name])]
-        self.tried("search", [scheduled(one, *SCHEDULES[self.model][0]) for one in methods])
-
     def compare(self) -> None:
         kinds = ["stock", "soft_mixing+finetuning=recommended"]
         sides = [[scheduled(kind, *one) for one in SCHEDULES[self.model]] for kind in kinds]
         if len(sides[0]) > 1:
-            found = self.tried("tuning", sides[0] + sides[1])
+            found = self.run("tuning", sides[0] + sides[1], "--validation_only", "--seeds", "9", "9")
             sides = [
                 [max(side, key=lambda one: found[one]["best"]["mean"] + found[one]["last"]["mean"])] for side in sides
             ]
@@ -102,10 +90,8 @@ class Study:
         uniform = [ours.replace("soft_mixing", "uniform")] * (self.name in WITH_UNIFORM)
         self.run("test", [stock, ours, *uniform], "--seeds", "3")
 
-    confirm = compare
-
 
 if __name__ == "__main__":
     data, work, action, *names = sys.argv[1:]
-    for name in names or {"search": SEARCHED, "compare": COMPARED, "confirm": CONFIRMED}[action]:
-        getattr(Study(name, Path(data), Path(work)), action)()
+    for name in names or {"compare": COMPARED, "confirm": CONFIRMED}[action]:
+        Study(name, Path(data), Path(work)).compare()

@@ -73,7 +73,8 @@ def answers(data: Path, out: str) -> dict:
     """Two kinds of instruction. A tenth of each get the differing answer of another row of their kind."""
     rng, rows = random.Random(0), []
     for folder, question in [("trec", "What kind of answer is wanted?"), ("ag-news", "What is this news about?")]:
-        part = datasets.load_dataset(str(data / "ulmfit" / folder), split="train").shuffle(seed=0).select(range(300))
+        part = datasets.load_dataset(str(data / "ulmfit" / folder), split="train").shuffle(seed=0)
+        part = part.select(range(300, 600))  # the score was chosen after a look at the first 300
         said = [f" {one}." for one in part["label"]]
         for number, text in enumerate(part["text"]):
             given = rng.choice([one for one in said if one != said[number]]) if number % 10 == 0 else said[number]

@@ -135,10 +135,10 @@ def spread(gains: list[float]) -> list[str]:
     return [f"{sum(gains) / len(gains):+.2f}", f"{min(gains):+.2f} to {max(gains):+.2f}", f"{ahead} of {len(gains)}"]
 
 
-def compared(study: str, *title: str) -> Iterator[tuple[str, str, dict]]:
+def compared(study: str) -> Iterator[tuple[str, str, dict]]:
     """The task, the model and the methods' results in each of a study's set-ups."""
     for task, model in product(TASKS, MODELS):
-        if kept_plan(name := "/".join([study, f"{task}-{model}", *title])):
+        if kept_plan(name := f"{study}/{task}-{model}"):
             yield TASKS[task], MODELS[model], summary(name)["tables"][0]["cells"][0]["methods"]
 
 
@@ -159,19 +159,6 @@ def label(method: str) -> str:
     schedule = f"{flags.pop('num_train_epochs')} epochs at {flags.pop('learning_rate')}"
     flags.pop("finetuning", None)
     return ", ".join([f"`{kind}`", *(f"`{name}` {value}".strip() for name, value in flags.items()), schedule])
-
-
-def search() -> str:
-    rows = [
-        [
-            f"{task}, {model}" * (place == 0),
-            label(method),
-            *(f"{100 * found[when]['mean']:.1f}" for when in tables.EPOCHS),
-        ]
-        for task, model, methods in compared("recipe", "search")
-        for place, (method, found) in enumerate(methods.items())
-    ]
-    return tables.grid(["task", "run", *tables.EPOCHS.values()], rows)
 
 
 def against_stock() -> Iterator[tuple[str, str, str, dict, str]]:
@@ -267,7 +254,7 @@ def token_errors() -> str:
     return tables.grid(["mistakes", "ranking", "AUROC", "wrong in the top 50", "correlation with length"], rows)
 
 
-MAKERS = [false_alarms, padding, overview, study, regime, flipped_labels, search, recipe, recipe_gains]
+MAKERS = [false_alarms, padding, overview, study, regime, flipped_labels, recipe, recipe_gains]
 MAKERS += [ranking, mending, sft_cost, token_errors]
 
 

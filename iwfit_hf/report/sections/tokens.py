@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from ...tasks.base import IGNORE
 from .base import PREFIX, Section, Source, logits_of, numbers
 
-MARKED = 3  # how many of an answer's tokens
+MARKED = 3  # how many of an answer's tokens at most, and how many times smaller than the worst their losses may be
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,11 @@ class Tags(_Tokens):
 @dataclass(frozen=True)
 class Answers(_Tokens):
     causal: bool = False
-    explanation = "Rows are ranked by their answer's mean loss. Its most surprising tokens are marked."
+    explanation = "Rows are ranked by their answer's final mean loss. Its most surprising tokens are marked."
 
     def shown(self, targets: Targets, source: Source) -> dict[str, Any]:
         ids, marks = targets.row.get("input_ids", []), np.sort(np.argsort(-targets.losses)[:MARKED])
+        marks = marks[MARKED * targets.losses[marks] >= targets.losses.max()]
         if self.causal:
             start = targets.places[0] if targets.row.get("labels", ids)[0] == IGNORE else 0
             prompt, answer, marks = ids[:start], ids[start:], targets.places[marks] - start
@@ -117,4 +118,5 @@ class Answers(_Tokens):
         return {"prompt": source.decode(prompt), "marked_text": text}
 
     def score(self, rows: pa.Table, names: list[str]) -> np.ndarray:
-        return np.where(np.isnan(numbers(rows, "final_loss")), np.nan, super().score(rows, names))
+        """An early loss says mostly how soon the row came up, before the model had learnt the answers' form."""
+        return numbers(rows, "final_loss")
