@@ -1,4 +1,4 @@
-"""Named entities with the stock Trainer, soft mixing and the recipe: python benchmarks/token_classification.py WNUT"""
+"""Named entities with the stock Trainer and with the recipe: python benchmarks/token_classification.py WNUT"""
 
 import sys
 import tempfile
@@ -51,7 +51,7 @@ def main(folder: str) -> None:
         return {"entity_f1": 2 * hits / total}
 
     data, results = data.map(encoder(tokenizer, names), remove_columns=data["train"].column_names), {}
-    ours = {"soft_mixing": {}, "recommended": {"finetuning": "recommended"}}
+    ours = {"recommended": {"finetuning": "recommended"}}
     for seed, method in product(range(3), ["stock", *ours]):
         tf.set_seed(seed)
         model = tf.AutoModelForTokenClassification.from_pretrained(BERT, num_labels=len(names))

@@ -125,14 +125,12 @@ def _labelled(
         if (name := getattr(options, flag))
     ]
     options = replace(options, text_column=texts, label_column=find_label_column(first, options, texts + extra))
-    say(f"{source}: text from {listing(map(repr, texts))}, labels from {options.label_column!r}")
 
     tables = [(split, table, _standard_columns(table, split, options)) for split in found for table in found[split]]
     columns = [read_labels(table, split, options, has_text(rows["text"])) for split, table, rows in tables]
     labels = number_labels(columns, first.class_names(str(options.label_column)) or [], options, guess_scores)
-    if guess_scores and not options.problem_type:
-        guess = f"{IN_WORDS[labels.problem]} ({labels.problem})"
-        say(f"{source}: the labels are read as {guess}. {options.flag('problem_type')} overrides that.")
+    guess = f", as {IN_WORDS[labels.problem]} ({options.flag('problem_type')} {labels.problem})" * guess_scores
+    say(f"{source}: text from {listing(map(repr, texts))}, labels from {options.label_column!r}{guess}")
     data = TextData(datasets.DatasetDict(), [], options)
     for split in found:
         own = [

@@ -59,7 +59,7 @@ def guessed(name, values, **options):
 )
 def test_the_guess_is_printed(name, values, problem, capsys):
     assert guessed(name, values) == problem
-    assert f"({problem}). --problem_type overrides" in capsys.readouterr().out
+    assert f"(--problem_type {problem})" in capsys.readouterr().out
 
 
 def test_the_flag_overrides_the_guess():
