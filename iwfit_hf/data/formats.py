@@ -18,7 +18,6 @@ from .labels import as_number
 from .limits import Budget
 from .options import ReadOptions
 from .tables import BATCH_ROWS, Table, from_records, plain_types
-from .workbooks import read_workbook
 
 
 def _parquet(file: File, name: str, options: ReadOptions, budget: Budget) -> Table:
@@ -65,6 +64,8 @@ def _read(file: File, name: str, options: ReadOptions, budget: Budget, notes: li
     if file.magic == OLD_OFFICE:
         raise ValueError("It is an old or password-protected Office file. Save it as .xlsx or CSV.")
     if file.magic == ZIP:
+        from .workbooks import read_workbook  # `import iwfit_hf` must not load openpyxl
+
         with file.plain.open("rb") as stream:  # given a path, openpyxl would judge it by its suffix
             return _grid(read_workbook(stream, options, budget, notes), name, options, budget, notes)
     notes.append(file.encoding)
