@@ -45,10 +45,10 @@ def main(folder: str) -> None:
         vocab_size=150_000, hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2
     )
     rows = [{"text": row["text"]} for row in sample(folder, 32)]
-    race = SFTRace(config, rows, None, 8, tokenizer=tf.AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
-    results = {"training": race.training(3, **RUNNERS)}
+    race = SFTRace(config, rows, None, 4, tokenizer=tf.AutoTokenizer.from_pretrained("distilbert/distilgpt2"))
+    results = {"training": race.training(2, **RUNNERS)}
     with tempfile.TemporaryDirectory() as out:
-        peaks = {name: peak_megabytes(race.trainer(out, **one, max_steps=2).train) for name, one in RUNNERS.items()}
+        peaks = {name: peak_megabytes(race.trainer(out, **one, max_steps=1).train) for name, one in RUNNERS.items()}
     save("sft_cost", results | {"peak_megabytes": peaks})
 
 
