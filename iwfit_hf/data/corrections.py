@@ -2,7 +2,6 @@
 
 import json
 import unicodedata
-import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ from .problems import SCORES, SINGLE, label_names, problem_of
 from .repeats import column_values
 from .scores import as_score
 from .sources import read_source
-from .tables import Table, as_text
+from .tables import Table, as_dataset, as_text
 
 KEEP, DROP = "(keep)", "(drop)"
 COLUMNS = ("source_file", "source_row", "text", "correction")
@@ -161,8 +160,7 @@ def corrected(
             raise ValueError(f"The corrections drop every {name} row. Keep some.")
         column = pa.array([changed.get(place, label) for place, label in enumerate(labels)], rows["label"].type)
         rows = rows.set_column(rows.column_names.index("label"), "label", column).filter(kept)
-        info = datasets.DatasetInfo(features=split.features)
-        result[name] = datasets.Dataset(rows, info=info, fingerprint=uuid.uuid4().hex)
+        result[name] = as_dataset(rows, split.features["label"])
         if tell:
             dropped = len(kept) - kept.sum()
             counts = f"{len(changed):,} relabelled, {dropped:,} dropped, {len(own) - len(changed) - dropped:,} kept"

@@ -29,7 +29,7 @@ from .options import ReadOptions
 from .problems import IN_WORDS, SCORES, SINGLE, feature, label_names, problem_of
 from .repeats import warn_of_repeats
 from .sources import Splits, read_source
-from .tables import Table, stack
+from .tables import Table, as_dataset, stack
 
 OWN_COLUMNS = ["text", "text_pair", "label", "weight", "source_file", "source_row"]
 
@@ -182,11 +182,7 @@ def _add_split(data: TextData, split: str, rows: pa.Table, label: Any) -> None:
         data.unlabelled.append(rows["text"].filter(with_text & ~with_label))
     usable = np.flatnonzero(with_text & with_label)
     if len(usable):
-        features = datasets.Features.from_arrow_schema(rows.schema)
-        features["label"] = label
-        info = datasets.DatasetInfo(features=features)
-        # Given no fingerprint, `datasets` would pickle the whole table to make one. `select` copies nothing either.
-        whole = datasets.Dataset(rows, info=info, fingerprint=uuid.uuid4().hex)
+        whole = as_dataset(rows, label)  # of which `select` copies nothing
         data.splits[split] = (
             whole if len(usable) == len(rows) else whole.select(usable, new_fingerprint=uuid.uuid4().hex)
         )

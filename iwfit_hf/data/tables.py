@@ -1,6 +1,7 @@
 """A file's rows as an Arrow table."""
 
 import json
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -87,6 +88,13 @@ def stack(parts: list[pa.Table]) -> pa.Table:
             places = [part.schema.get_field_index(name) for part in parts]
             parts = [p if n < 0 else p.set_column(n, name, text_array(p[name])) for p, n in zip(parts, places)]
     return pa.concat_tables(parts, promote_options="permissive")
+
+
+def as_dataset(rows: pa.Table, label: Any) -> datasets.Dataset:
+    """With that feature for its labels. Given no fingerprint, `datasets` would pickle the whole table to make one."""
+    features = datasets.Features.from_arrow_schema(rows.schema)
+    features["label"] = label
+    return datasets.Dataset(rows, info=datasets.DatasetInfo(features=features), fingerprint=uuid.uuid4().hex)
 
 
 def from_records(records: Iterable[tuple[int, dict]], file: str, budget: Budget, names: Iterable[str] = ()) -> Table:

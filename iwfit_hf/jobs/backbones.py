@@ -58,8 +58,12 @@ def classifier_config(name: str, trust_remote_code: bool) -> Any:
     return config
 
 
+def output_names(config: Any) -> list[str]:
+    return [name for _, name in sorted(config.id2label.items())]
+
+
 def classes(model: Any) -> list[str]:
-    return [name for _, name in sorted(model.config.id2label.items())]
+    return output_names(model.config)
 
 
 def require_classes(checkpoint: str, wanted: Sequence[str]) -> None:

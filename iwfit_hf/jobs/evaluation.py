@@ -76,7 +76,7 @@ def _classes(configs: dict[str, Any], rows: datasets.Dataset) -> tuple[list[str]
     ids = (labels if single else pc.list_flatten(labels)).to_numpy()
     met, names = [own[one] for one in np.unique(ids)], list[str]()
     for model, config in configs.items():
-        known = [name for _, name in sorted(config.id2label.items())]
+        known = backbones.output_names(config)
         unknown = [name for name, place in zip(met, _places(met, known)) if place < 0]
         if unknown == met and met:
             raise ValueError(
@@ -97,7 +97,7 @@ def _classes(configs: dict[str, Any], rows: datasets.Dataset) -> tuple[list[str]
 def _spread_over(names: list[str], outputs: np.ndarray, config: Any) -> np.ndarray:
     """A class that the model lacks has the probability 0."""
     whole = np.full((len(outputs), len(names)), -np.inf, outputs.dtype)
-    whole[:, _places([name for _, name in sorted(config.id2label.items())], names)] = outputs
+    whole[:, _places(backbones.output_names(config), names)] = outputs
     return whole
 
 

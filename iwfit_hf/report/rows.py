@@ -1,7 +1,6 @@
 """The rows of a job, kept beside its history so that a report can point back to the user's file."""
 
 import json
-import uuid
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..data.problems import SCORES, SEVERAL, SINGLE, feature, label_names, problem_of
-from ..data.tables import stack
+from ..data.tables import as_dataset, stack
 from ..files import atomically
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
@@ -91,6 +90,4 @@ def saved_split(folder: Path, name: str) -> datasets.Dataset | None:
         return None
     wanted = [one for one in ("text", "text_pair", "label", "source_file", "source_row") if one in rows.column_names]
     rows = rows.filter(pc.equal(rows[PREFIX + "split"], name)).select(wanted).replace_schema_metadata()
-    features = datasets.Features.from_arrow_schema(rows.schema)
-    features["label"] = feature(saved_problem(rows), history.notes["labels"])
-    return datasets.Dataset(rows, info=datasets.DatasetInfo(features=features), fingerprint=uuid.uuid4().hex)
+    return as_dataset(rows, feature(saved_problem(rows), history.notes["labels"]))

@@ -36,8 +36,6 @@ def _predict_batches(trainer: Any, dataset: Any, prefix: str = "test") -> Any:
 
 def predict_in_order(trainer: Any, dataset: Any, prefix: str = "test") -> Any:
     output = _predict_batches(trainer, dataset, prefix)
-    if output.predictions is None or output.label_ids is None:
-        return output
     return output._replace(predictions=np.concatenate(output.predictions), label_ids=np.concatenate(output.label_ids))
 
 

@@ -22,10 +22,8 @@ class Answered(Section):
         return torch.cat([loss[:, None], given, best_start.indices.gather(1, end), end], 1)
 
     def columns(self, figures: Sequence[np.ndarray], labels: Sequence[Any], source: Source) -> dict[str, Any]:
-        loss, spans = (
-            np.concatenate(figures)[:, 0].copy(),
-            np.concatenate(figures)[:, 1:].astype(int).reshape(-1, 2, 2),
-        )
+        rows = np.concatenate(figures)
+        loss, spans = rows[:, 0].copy(), rows[:, 1:].astype(int).reshape(-1, 2, 2)
         ids = (source.dataset[number].get("input_ids", []) for number in range(len(loss)))
         texts = [[source.decode(own[start : end + 1]) for start, end in pair] for own, pair in zip(ids, spans)]
         given, suggested = map(list, zip(*texts))
