@@ -27,7 +27,7 @@ test-slow: $(VENV)/.installed-dev
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS=transformers==5.17.0 MARKS="not sharded" \
-		TESTS="tests/models tests/padding tests/step tests/weighting tests/history tests/rows tests/tasks tests/finetuning tests/test_trainer.py tests/test_distributed.py tests/test_formats.py"
+		TESTS="tests/models tests/padding tests/step tests/weighting tests/history tests/finetuning tests/test_trainer.py tests/test_distributed.py tests/test_formats.py"
 
 # DeepSpeed has an environment of its own, since Trainer imports it wherever it is installed.
 test-sharded:

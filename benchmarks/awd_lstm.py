@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import iwfit_hf
-from iwfit_hf.jobs.ulmfit import SIZES
+from iwfit_hf.ulmfit.job import SIZES
 
 from common import DEVICE, random_batches, read_texts, save, seconds_per_batch, training_step
 

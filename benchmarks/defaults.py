@@ -23,7 +23,7 @@ from transformers import AutoModel, AutoTokenizer, Trainer
 
 from iwfit_hf import TransferJob
 from iwfit_hf.cli import main
-from iwfit_hf.jobs.modeling.default_model import ENGLISH
+from iwfit_hf.jobs.default_model import ENGLISH
 from iwfit_hf.padding import skipping_padding
 
 from common import RESULTS, record

@@ -25,7 +25,7 @@ import torch
 import transformers as tf
 
 import iwfit_hf
-from iwfit_hf.jobs.inputs.encoding import PaddingCollator
+from iwfit_hf.jobs.encoding import PaddingCollator
 from iwfit_hf.padding import planning
 
 import models

@@ -2,7 +2,7 @@
 
 import json
 
-from iwfit_hf.comparison import tables
+from iwfit_hf.compare import tables
 
 from kept_runs import RESULTS
 

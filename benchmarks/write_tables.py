@@ -7,10 +7,10 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from iwfit_hf.comparison import tables
-from iwfit_hf.comparison.figures import draw
-from iwfit_hf.comparison.statistics import mean_and_error
-from iwfit_hf.comparison.summary import summarize
+from iwfit_hf.compare import tables
+from iwfit_hf.compare.figures import draw
+from iwfit_hf.compare.statistics import mean_and_error
+from iwfit_hf.compare.summary import summarize
 
 import speed_tables
 from kept_runs import kept_plan, restore

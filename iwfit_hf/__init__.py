@@ -5,7 +5,6 @@ from .data.loading import load_text_dataset
 from .finetuning.config import FineTuningConfig
 from .history.callback import LossHistoryCallback
 from .history.history import LossHistory
-from .messages import InputError
 from .models import (
     AWDLSTMConfig,
     AWDLSTMForCausalLM,
@@ -20,9 +19,10 @@ from .models import (
 )
 from .models.tokenizer import train_word_tokenizer
 from .models.vectors import load_word_vectors
-from .report.corrections.applying import apply_corrections
+from .report.corrections import apply_corrections
 from .report.writing import report_table, write_report
 from .trainer import InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer
+from .utils.messages import InputError
 from .weighting.config import WeightingConfig
 from .weighting.rules import RuleInputs
 

@@ -13,14 +13,14 @@ from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import PredictionOutput
 
-from .messages import InputError
-from .rows.columns import AnyDataset
-from .rows.packed import ORIGIN_COLUMN, PackedRowIndex
-from .rows.tagging import without_tags
+from .history.columns import AnyDataset
+from .history.tagging import without_tags
+from .history.training_set import ORIGIN_COLUMN, PackedRowIndex
 from .step.forward import ForwardPass
-from .tasks.base import IGNORE_INDEX
+from .step.tasks import IGNORE_INDEX
 from .trainer import Batch, InstanceWeightedTrainer, Summarize
-from .workarounds import replaced
+from .utils.messages import InputError
+from .utils.workarounds import replaced
 
 try:
     from trl import SFTConfig, SFTTrainer, pack_dataset

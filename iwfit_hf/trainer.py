@@ -14,34 +14,33 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
 from transformers.trainer_utils import PredictionOutput, TrainOutput, unwrap_peft_model
 
-from . import hub, workarounds
-from .card import amended_card
-from .files import follow_umask, weight_files
-from .finetuning import recipe
+from .evaluation.groups import scoring_worst_group
+from .finetuning import config as recipe
 from .finetuning.config import FineTuningConfig
-from .finetuning.freezing import frozen
 from .finetuning.head_fitting import fit_head
-from .finetuning.layer_groups import LayerGroups, find_layer_groups
+from .finetuning.layer_groups import LayerGroups, find_layer_groups, frozen
 from .finetuning.schedules import SlantedTriangularLR, split_by_layer
+from .history import samplers, tagging
 from .history.callback import LossHistoryCallback
+from .history.columns import AnyDataset
 from .history.history import LossHistory
 from .history.resuming import STATE_FILE, checkpoint_to_resume
-from .messages import InputError, say
+from .history.samplers import has_stale_random_state
+from .history.training_set import PackedRowIndex
+from .hub import upload as hub
+from .hub.card import amended_card
 from .padding import packed_logits, skipping_padding
-from .rows import samplers, tagging
-from .rows.columns import AnyDataset
-from .rows.exact_resume import has_stale_random_state
-from .rows.packed import PackedRowIndex
 from .step.forward import ForwardPass, find_labels, find_logits
 from .step.optimizer_step import OptimizerStep, TrackedBatches
 from .step.refusals import refuse_other_libraries, refuse_unsupported
 from .step.run import TrainingRun
 from .step.setup import TrainingSetup
-from .weighting.checks import describe_rule
-from .weighting.config import WeightingConfig
+from .utils import workarounds
+from .utils.files import follow_umask, weight_files
+from .utils.messages import InputError, say
+from .utils.workarounds import replaced, tokenizer_of
+from .weighting.config import WeightingConfig, describe_rule
 from .weighting.rules import Rule
-from .weighting.worst_group import scoring_worst_group
-from .workarounds import replaced, tokenizer_of
 
 Batch = dict[str, Any]
 Summarize = Callable[[Tensor, Tensor], Tensor]  # from a batch's logits and labels to what the report keeps

@@ -11,9 +11,9 @@ from transformers import TrainerCallback
 
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, WeightingConfig
 
-from tests.rows.test_rows import Indexed, Stream
+from tests.history.test_rows import Indexed, Stream
 from tests.step.test_losses import CRF, Declaring, Penalising, tagged_rows
-from tests.tasks.test_tasks import gpt2, task_rows
+from tests.step.test_tasks import gpt2, task_rows
 from tests.tiny import bert, fit, pad, ragged, rows, skipping_as_for_a_wide_model
 
 SHUFFLED = {"train_sampling_strategy": "random", "max_grad_norm": 0.5, "epochs": 3}

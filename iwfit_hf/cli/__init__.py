@@ -7,7 +7,7 @@ from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from ..messages import plain_errors
+from ..utils.messages import plain_errors
 from . import compare, models, report
 from .jobs import TransferJob, ULMFiTJob
 

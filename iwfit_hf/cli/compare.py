@@ -5,10 +5,10 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from typing import Any
 
-from ..comparison.command import compare
-from ..comparison.planning import Plan
-from ..comparison.settings import ComparisonSettings, RunSettings
-from ..jobs.options.settings import select_fields
+from ..compare.command import compare
+from ..compare.planning import Plan
+from ..compare.settings import ComparisonSettings, RunSettings
+from ..jobs.settings import select_fields
 from .flags import JobParser, add_fields, parse, start_command
 
 

@@ -11,9 +11,9 @@ from typing import Any, get_args
 from transformers import HfArgumentParser, TrainingArguments, logging
 from transformers.hf_argparser import string_to_bool
 
-from ..data.labels.problems import PROBLEM_DESCRIPTIONS
+from ..data.problems import PROBLEM_DESCRIPTIONS
 from ..finetuning.config import FineTuningConfig
-from ..messages import plain_warnings, say
+from ..utils.messages import plain_warnings, say
 from ..weighting.config import WeightingConfig
 from ..weighting.rules import RULES
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
+from ..jobs.folder import stored_defaults
 from ..jobs.job import Job
-from ..jobs.outputs.folder import stored_defaults
 from ..jobs.transfer import Transfer, TransferSettings
-from ..jobs.ulmfit import ULMFiT, ULMFiTSettings
-from ..messages import plain_errors
+from ..ulmfit.job import ULMFiT, ULMFiTSettings
+from ..utils.messages import plain_errors
 from .flags import JobParser, start_command
 
 

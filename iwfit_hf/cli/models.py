@@ -3,9 +3,10 @@
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from ..jobs.inference import evaluation, prediction
-from ..jobs.options.settings import read_options, select_fields
-from ..jobs.outputs import publishing
+from ..jobs import evaluate as evaluation
+from ..jobs import predict as prediction
+from ..jobs import push as publishing
+from ..jobs.settings import read_options, select_fields
 from .flags import add_fields, add_read_options, start_command
 
 

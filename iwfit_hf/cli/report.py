@@ -4,10 +4,10 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..comparison.summary import is_comparison, write_summary
-from ..messages import listing, plain_warnings, say
+from ..compare.summary import is_comparison, write_summary
 from ..report.groups import describe_weak_groups
 from ..report.writing import write
+from ..utils.messages import listing, plain_warnings, say
 
 
 def main(argv: Sequence[str]) -> None:

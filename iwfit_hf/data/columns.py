@@ -6,11 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..messages import InputError, suggestion
+from ..utils.messages import InputError, suggestion
 from . import limits
-from .labels.spelling import ERROR_CELL, label_key
-from .names import LABEL_NAMES, TEXT_NAMES, normalize_name
-from .options import ReadOptions, as_names
+from .options import LABEL_NAMES, TEXT_NAMES, ReadOptions, as_names, normalize_name
+from .spelling import ERROR_CELL, label_key
 from .tables import SourceTable, as_text
 
 

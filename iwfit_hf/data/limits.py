@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..messages import InputError
+from ..utils.messages import InputError
 
 TEXT_CHARACTERS = 1_000_000
 LINE_CHARACTERS = 16_000_000

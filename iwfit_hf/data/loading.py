@@ -11,20 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..messages import InputError, listing, say, warn
+from ..utils.messages import InputError, listing, say, warn
 from .columns import fill_columns_from, find_label_columns, find_text_columns, has_text, read_texts, resolve_column
-from .labels.classes import encode_labels, label_columns_of, read_label_cells
-from .labels.problems import (
-    PROBLEM_DESCRIPTIONS,
-    REGRESSION,
-    SINGLE_LABEL,
-    dataset_problem_type,
-    label_feature,
-    label_names,
-)
-from .labels.scores import as_score
-from .names import normalize_name, unique_name
-from .options import ReadOptions
+from .labels import as_score, encode_labels, label_columns_of, read_label_cells
+from .options import ReadOptions, normalize_name, unique_name
+from .problems import PROBLEM_DESCRIPTIONS, REGRESSION, SINGLE_LABEL, dataset_problem_type, label_feature, label_names
 from .repeats import text_keys, warn_of_conflicting_labels, warn_of_overlap
 from .sources import TablesBySplit, read_source
 from .tables import SourceTable, as_dataset, stack

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..messages import warn
+from ..utils.messages import warn
 
 
 def column_values(split: datasets.Dataset, name: str) -> np.ndarray:

@@ -9,8 +9,8 @@ from pathlib import Path
 import datasets
 import numpy as np
 
-from ..files import detect_encoding
-from ..messages import InputError, listing, say, suggestion
+from ..utils.files import detect_encoding
+from ..utils.messages import InputError, listing, say, suggestion
 from .columns import holds_text, resolve_column
 from .formats.files import explaining_read_errors, format_suffix, read_bytes, unpacked_name
 from .formats.reading import read_file

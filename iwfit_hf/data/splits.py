@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from ..messages import InputError, listing, say
-from .labels.problems import REGRESSION, SINGLE_LABEL, dataset_problem_type
-from .names import require_column
+from ..utils.messages import InputError, listing, say
+from .options import require_column
+from .problems import REGRESSION, SINGLE_LABEL, dataset_problem_type
 from .repeats import column_values, text_keys
 
 HELD_OUT_SHARE = 0.1

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from datasets.features.features import FeatureType
 
-from ..messages import InputError
+from ..utils.messages import InputError
 from .limits import Budget
 
 BATCH_ROWS = 5000

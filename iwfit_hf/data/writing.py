@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from ..files import atomically
+from ..utils.files import atomically
 from .tables import text_array
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")

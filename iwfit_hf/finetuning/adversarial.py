@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers.trainer_utils import unwrap_peft_model
 
 from ..history.table import RowHistory
-from ..messages import InputError
-from ..tasks.base import LossInputs, RowScores
-from ..workarounds import sparse_embedding_gradients
+from ..step.tasks import LossInputs, RowScores
+from ..utils.messages import InputError
+from ..utils.workarounds import sparse_embedding_gradients
 from .technique import Technique
 
 _REMEDY = "so its rows cannot be perturbed. Set adversarial=0."

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
-from ..files import atomically
-from ..messages import InputError, refuse_newer_format, warn
+from ..utils.files import atomically
+from ..utils.messages import InputError, refuse_newer_format, warn
 from .layer_groups import named_parameters
 from .technique import Technique
 

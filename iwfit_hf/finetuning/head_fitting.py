@@ -16,12 +16,11 @@ from torch.utils.data import IterableDataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..messages import InputError
-from ..rows import columns
-from ..tensors import preserved_random_state
-from ..weighting.classes import class_weights
+from ..history import columns
+from ..utils.messages import InputError
+from ..utils.tensors import preserved_random_state
 from ..weighting.config import WeightingConfig
-from ..weighting.fixed import fixed_weights
+from ..weighting.fixed import class_weights, fixed_weights
 from . import head_solvers
 
 MAX_ROWS = 10_000

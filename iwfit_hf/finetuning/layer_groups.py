@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..messages import InputError, listing
+from ..utils.messages import InputError, listing
 
 # For each model type, regular expressions for parameter names, from bottom to top. A pattern that captures a layer
 # number makes a group for each layer, and one that starts with "+" joins the group below it. The parameters that
@@ -139,3 +141,39 @@ def find_layer_groups(model: nn.Module, layer_groups: Sequence[str | Sequence[st
     trainable = [[name for name in group if parameters[name].requires_grad] for group in groups]
     trainable = [group for group in trainable if group]
     return LayerGroups(trainable, [[parameters[name] for name in group] for group in trainable])
+
+
+def _parameters_to_freeze(model: PreTrainedModel, part: str) -> Iterator[nn.Parameter]:
+    base_model = getattr(model, "base_model", model)
+    if base_model is model:
+        raise InputError(
+            f'freeze="{part}" needs a model with a base_model under its head, and {type(model).__name__} has none. '
+            "Set requires_grad=False on the parameters yourself."
+        )
+    encoders = [base_model]
+    if getattr(model, "backward_model", None) is not None:  # a two-way AWD-LSTM
+        encoders.append(model.backward_model)
+    for encoder in encoders:
+        if part == "encoder":
+            yield from encoder.parameters()
+        elif getattr(encoder, "embeddings", None) is not None:  # BERT's holds the position vectors too
+            yield from encoder.embeddings.parameters()
+        else:
+            yield from encoder.get_input_embeddings().parameters()
+
+
+@contextmanager
+def frozen(model: nn.Module, part: str | None) -> Iterator[None]:
+    """Freeze the `"embedding"`, the `"encoder"` or nothing. On exit, restore every parameter's `requires_grad`."""
+    was_trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
+    try:
+        if part:
+            for parameter in _parameters_to_freeze(unwrap_peft_model(model), part):
+                parameter.requires_grad_(False)
+            if not any(parameter.requires_grad for parameter in model.parameters()):
+                raise InputError(f'freeze="{part}" leaves nothing to train in {type(model).__name__}. Freeze less.')
+        yield
+    finally:
+        for parameter, trainable in was_trainable.items():
+            if parameter.requires_grad != trainable:
+                parameter.requires_grad_(trainable)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from ..history.table import RowHistory
-from ..tasks.base import LossInputs, RowScores
+from ..step.tasks import LossInputs, RowScores
 
 
 class Technique(TrainerCallback):
@@ -39,3 +39,18 @@ class Technique(TrainerCallback):
 
     def save(self, folder: Path, resumable: bool) -> None:
         """Write any state to `folder`, a checkpoint's private folder. `resumable` is False under `save_only_model`."""
+
+
+class SelfDistillation(Technique):
+    """Adds `coefficient` times each row's cross-entropy against its earlier predictions."""
+
+    def __init__(self, coefficient: float) -> None:
+        self.coefficient = coefficient
+
+    def extra_row_loss(self, inputs: LossInputs, scores: RowScores, history: RowHistory) -> Tensor | None:
+        """Compute the cross-entropy against the squared and renormalized mean probabilities. A first visit has 0."""
+        if history.mean_probs is None:
+            return None
+        sharpened = history.mean_probs.to(inputs.logits.device).square()
+        targets = self.coefficient * sharpened / sharpened.sum(1, keepdim=True).clamp(min=1e-30)
+        return -(targets * inputs.logits.log_softmax(1, dtype=inputs.precision)).sum(1)

@@ -3,4 +3,16 @@
 A *visit* is one occasion on which a row is trained on. `table.py` keeps the statistics on the training device,
 `history.py` shows them to users, `storage.py` and `resuming.py` save and restore them, and `callback.py` records each
 optimizer step.
+
+The other files keep track of which training row is which, from the data set through the collator to the step.
+
+Terms used here and in `step/`:
+
+- A *row* is one example of the user's training set, and its *position* is its index there.
+- A row's *slot* is its index in the loss history. `SCRATCH_SLOT` takes the records that must not be kept.
+- A *stream* is an `IterableDataset`. Its rows have no lasting positions, so only an `id_column` identifies them.
+- *Tags* are extra entries in a batch that say which rows it holds. They are removed before the model sees the batch.
+- A *filler* is a repeat of a row that only fills up the last batch, so that every process gets as many rows. It has no
+  weight and is not recorded. A filler that repeats position n is marked by the position ~n, which is -n - 1.
+- A *sequence* is one item of a data set that TRL has prepared. Under packing it holds several rows.
 """

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..files import require_intact, weight_files
-from ..messages import InputError, warn
+from ..utils.files import require_intact, weight_files
+from ..utils.messages import InputError, warn
 from .history import LossHistory
 from .storage import history_path
 from .table import SCRATCH_SLOT

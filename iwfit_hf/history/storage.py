@@ -11,8 +11,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from ..files import atomically
-from ..messages import InputError, refuse_newer_format
+from ..utils.files import atomically
+from ..utils.messages import InputError, refuse_newer_format
 
 FORMAT_VERSION = 2
 PRIVATE_FOLDER = "_iwfit"  # `push_to_hub` skips names that start with an underscore

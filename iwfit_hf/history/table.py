@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tasks.base import LabelMargins
-from ..tensors import map_fields, on_device, widest_float
+from ..step.tasks import LabelMargins
+from ..utils.tensors import map_fields, on_device, widest_float
 
 # Rows that must not be recorded are written to this extra slot. Filtering them out would wait for the device.
 SCRATCH_SLOT = -1

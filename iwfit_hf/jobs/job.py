@@ -10,35 +10,35 @@ import torch
 from accelerate.utils import broadcast_object_list
 from transformers.trainer_utils import PredictionOutput, unwrap_peft_model
 
-from .. import hub
-from ..files import naming_file_in_errors
-from ..finetuning.recipe import changed_fields, is_word_model
-from ..messages import listing, say
-from ..report.final_pass import predict_in_order, predict_report_columns, report_columns
+from ..evaluation.baseline import baseline_results
+from ..evaluation.calibration import fit_temperature
+from ..evaluation.passes import predict_in_order, predict_report_columns, report_columns
+from ..evaluation.problems import ClassificationProblem, Problem, RegressionProblem, SingleLabelProblem, problem_for
+from ..finetuning.config import changed_fields, is_word_model
+from ..hub import upload as hub
+from ..hub.job_card import complete_card
 from ..report.groups import describe_weak_groups
 from ..report.saved_rows import TEST_AS_GIVEN_FILE, save_rows
 from ..report.sections import SECTIONS
 from ..report.writing import review_job
 from ..trainer import InstanceWeightedTrainer
+from ..utils.files import naming_file_in_errors
+from ..utils.messages import listing, say
+from ..utils.sharding import is_sharded
+from ..utils.workarounds import zero3_init_disabled
 from ..weighting.groups import read_groups, subgroup_accuracies
-from ..workarounds import zero3_init_disabled
+from . import backbones, folder, results
+from . import push as publishing
+from .arguments import choose_metric, require_a_batch, require_known_metric, training_arguments
+from .backbones import Backbone
 from .callbacks import TrainerSetup, divergence_error
-from .inference.prediction import predict_logits
-from .inputs.encoding import PaddingCollator, encode
-from .inputs.seen_texts import SeenTexts
-from .inputs.target import Target
-from .modeling import backbones
-from .modeling.backbones import Backbone
-from .modeling.heads import Scale, apply_temperature, output_names, rescale
-from .modeling.sharding import is_sharded
-from .options.arguments import choose_metric, require_a_batch, require_known_metric, training_arguments
-from .options.settings import Settings
-from .outputs import folder, publishing, results
-from .outputs.job_card import complete_card
-from .scoring.baseline import baseline_results
-from .scoring.calibration import fit_temperature
-from .scoring.problems import ClassificationProblem, Problem, RegressionProblem, SingleLabelProblem, problem_for
+from .encoding import PaddingCollator, encode
+from .heads import Scale, apply_temperature, output_names, rescale
+from .predict import predict_logits
+from .seen_texts import SeenTexts
+from .settings import Settings
 from .stages import add_classifier_callbacks, fine_tuning_arguments
+from .target import Target
 
 
 class Job:

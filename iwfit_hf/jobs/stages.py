@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from transformers import EvalPrediction, Trainer, TrainingArguments, set_seed
 
-from ..data.labels.problems import REGRESSION
+from ..data.problems import REGRESSION
 from ..data.repeats import column_values
-from ..files import follow_umask, weight_files
-from ..report.final_pass import concatenate_batches
+from ..evaluation.passes import concatenate_batches
+from ..evaluation.problems import Problem, problem_for
 from ..trainer import InstanceWeightedTrainer
-from ..workarounds import forget_deepspeed_plugin, unprepare
+from ..utils.files import follow_umask, weight_files
+from ..utils.workarounds import forget_deepspeed_plugin, unprepare
+from .arguments import require_a_batch, require_known_metric
+from .backbones import Backbone
 from .callbacks import add_callbacks
-from .inputs.encoding import Labelled, PaddingCollator, encode, only_logits
-from .inputs.target import Target
-from .modeling.backbones import Backbone
-from .modeling.heads import match_classes, match_scores
-from .options.arguments import require_a_batch, require_known_metric
-from .outputs.results import read_results, write_results
-from .scoring.problems import Problem, problem_for
+from .encoding import Labelled, PaddingCollator, encode, only_logits
+from .heads import match_classes, match_scores
+from .results import read_results, write_results
+from .target import Target
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class ComputeMetrics:
     problem: Problem
 
     def __call__(self, output: EvalPrediction) -> dict[str, float]:
-        from .scoring.metrics import ProblemMetric  # `import iwfit_hf` must not load evaluate
+        from ..evaluation.metrics import ProblemMetric
 
         output = concatenate_batches(output)
         true = self.problem.decode_labels(output.label_ids)

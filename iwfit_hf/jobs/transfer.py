@@ -9,34 +9,31 @@ from typing import Any, NamedTuple
 import datasets
 from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from ..data.labels.problems import dataset_problem_type, label_names, model_problem_type
-from ..data.labels.spelling import label_finder, label_key
 from ..data.loading import load_text_data
+from ..data.problems import dataset_problem_type, label_names, model_problem_type
 from ..data.repeats import text_keys
+from ..data.spelling import label_finder, label_key
 from ..data.splits import complete_splits, sample
 from ..data.synthetic import write_sample
-from ..finetuning.config import FineTuningConfig
-from ..finetuning.freezing import frozen
-from ..finetuning.layer_groups import find_layer_groups
-from ..finetuning.recipe import can_fit_head, is_word_model
-from ..messages import InputError, say
+from ..finetuning.config import FineTuningConfig, can_fit_head, is_word_model
+from ..finetuning.layer_groups import find_layer_groups, frozen
 from ..models.packing import POOLINGS
 from ..models.tokenizer import train_word_tokenizer, warn_of_unknown_tokens
 from ..models.vectors import load_word_vectors, vector_size
 from ..trainer import InstanceWeightedTrainer
-from ..workarounds import zero3_init_disabled
-from .inputs.encoding import Labelled, all_texts
-from .inputs.seen_texts import HELD_OUT, SeenTexts, held_out_keys, without_texts
-from .inputs.target import Target, read_target, refuse_labels_without_training
+from ..utils.messages import InputError, say
+from ..utils.sharding import is_sharded
+from ..utils.workarounds import zero3_init_disabled
+from . import backbones, default_model, folder
+from .arguments import choose_metric, stage_arguments
+from .backbones import WORD_MODELS, Backbone
+from .encoding import Labelled, all_texts
+from .heads import needs_new_head, output_names, resolve_label_map
 from .job import Job
-from .modeling import backbones, default_model
-from .modeling.backbones import WORD_MODELS, Backbone
-from .modeling.heads import needs_new_head, output_names, resolve_label_map
-from .modeling.sharding import is_sharded
-from .options.arguments import choose_metric, stage_arguments
-from .options.settings import AUTO, Flags, Settings, TargetSettings, flag, parse_pairs, read_options
-from .outputs import folder
+from .seen_texts import HELD_OUT, SeenTexts, held_out_keys, without_texts
+from .settings import AUTO, Flags, Settings, TargetSettings, flag, parse_pairs, read_options
 from .stages import classifier_arguments, stage_results, train_stage
+from .target import Target, read_target, refuse_labels_without_training
 
 WORD_MODEL_DEFAULTS = {  # those of the paper, for the LSTM and the CNN
     "learning_rate": 1e-3,

@@ -6,7 +6,7 @@ from itertools import islice
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from ..messages import InputError, warn
+from ..utils.messages import InputError, warn
 
 _TYPOGRAPHIC = {"[‘’]": "'", "[“”]": '"', "[–—]": "-"}  # as phones and word processors replace them
 # Scripts that put no space between words, and emoji: a character with its marks. BERT's normalizer cuts Chinese.

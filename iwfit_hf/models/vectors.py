@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..files import detect_encoding, open_unpacked
-from ..messages import InputError
+from ..utils.files import detect_encoding, open_unpacked
+from ..utils.messages import InputError
 
 
 def _read_lines(path: str | os.PathLike) -> Iterator[tuple[int, list[str]]]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from ..workarounds import replaced
+from ..utils.workarounds import replaced
 from .attention import current_plan
 
 

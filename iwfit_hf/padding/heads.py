@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from transformers import PreTrainedConfig
 
-from ..tasks.base import IGNORE_INDEX
+from ..step.tasks import IGNORE_INDEX
 from .architectures import ARCHITECTURES
 from .eligibility import Head
 from .packing import PackedBatch

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..tensors import on_device
+from ..utils.tensors import on_device
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..messages import warn
+from ..utils.messages import warn
 from .architectures import ARCHITECTURES
 from .attention import BatchPlan, current_plan, packing_layers
 from .eligibility import HOW_TO_DECLARE, Head, NeedsWholeBatches, find_backbones, find_head

@@ -10,14 +10,14 @@ from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..data.labels.problems import SINGLE_LABEL
+from ..data.problems import SINGLE_LABEL
 from ..data.tables import stack
+from ..evaluation.passes import predict_report_columns
+from ..history.columns import AnyDataset, has_column
 from ..history.history import LossHistory
-from ..rows.columns import AnyDataset, has_column
+from ..utils.workarounds import tokenizer_of
 from ..weighting.groups import read_groups
-from ..workarounds import tokenizer_of
-from .corrections.applying import REVIEWED
-from .final_pass import predict_report_columns
+from .corrections import REVIEWED
 from .groups import may_hold_groups
 from .sections import SECTIONS, Section
 from .sections.base import PREFIX

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from ..data.labels.spelling import label_key
+from ..data.spelling import label_key
 from ..weighting.groups import group_names, subgroup_ids
 from .sections.base import PREFIX, float_column
 

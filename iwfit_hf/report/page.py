@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..data.labels.problems import MULTI_LABEL, PROBLEM_DESCRIPTIONS, SINGLE_LABEL
+from ..data.problems import MULTI_LABEL, PROBLEM_DESCRIPTIONS, SINGLE_LABEL
 from ..history.history import LossHistory
 from .charts import MAX_POINTS, Chart, Series, lay_out_chart
-from .corrections.reading import IDENTITY_COLUMNS, SHOWN_CHARACTERS
+from .correction_files import IDENTITY_COLUMNS, SHOWN_CHARACTERS
 from .groups import WeakGroup
 from .saved_rows import run_id
 from .sections import SECTIONS, Section

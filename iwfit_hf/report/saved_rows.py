@@ -11,19 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..data.labels.problems import (
-    MULTI_LABEL,
-    REGRESSION,
-    SINGLE_LABEL,
-    dataset_problem_type,
-    label_feature,
-    label_names,
-)
+from ..data.problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL, dataset_problem_type, label_feature, label_names
 from ..data.tables import as_dataset, stack
-from ..files import atomically
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
-from ..messages import InputError, refuse_newer_format
+from ..utils.files import atomically
+from ..utils.messages import InputError, refuse_newer_format
 from .sections.base import PREFIX, Columns
 
 FORMAT_VERSION = 2  # Version 1 differs only in that `label` is always a class id, so it reads as it is.

@@ -7,12 +7,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..data.names import unique_name
+from ..data.options import unique_name
 from ..data.tables import stack
 from ..history.history import LossHistory
-from ..messages import InputError
-from .corrections.applying import REVIEWED
-from .corrections.reading import LABEL_COPY
+from ..utils.messages import InputError
+from .correction_files import LABEL_COPY
+from .corrections import REVIEWED
 from .sections import Section
 from .sections.base import PREFIX
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from ..data.writing import write_table
-from ..files import read_versioned, versioned_json, write_text
-from ..messages import warn
+from ..utils.files import read_versioned, versioned_json, write_text
+from ..utils.messages import warn
 
 FORMAT_VERSION = 1  # of `report.json`, which has the checksum of each table as we wrote it
 

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import pyarrow as pa
 
-from ..data.labels.problems import SINGLE_LABEL
-from ..files import write_text
+from ..data.problems import SINGLE_LABEL
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
-from ..messages import InputError
+from ..utils.files import write_text
+from ..utils.messages import InputError
 from .gathering import gather_rows, section_for_history
 from .groups import WeakGroup, find_weak_groups, ranking_strata
 from .page import count_worth_a_look, render

@@ -24,15 +24,22 @@ from accelerate.utils import reduce
 from torch import Tensor
 
 from ..history.table import SCRATCH_SLOT, RowHistory, Visits
-from ..messages import InputError
-from ..rows.training_set import BatchRows
-from ..tasks.base import LabelMargins
-from ..tensors import concatenate_fields, gather_fields, map_fields, on_device, preserved_random_state, widest_float
+from ..history.training_set import BatchRows
+from ..utils.messages import InputError
+from ..utils.tensors import (
+    concatenate_fields,
+    gather_fields,
+    map_fields,
+    on_device,
+    preserved_random_state,
+    widest_float,
+)
+from ..utils.workarounds import replaced, running_statistics_kept, scale_gradients
 from ..weighting.weigher import RowWeights, rule_inputs
-from ..workarounds import replaced, running_statistics_kept, scale_gradients
 from .forward import ForwardPass
 from .run import TrainingRun
 from .scoring import ScoredBatch
+from .tasks import LabelMargins
 
 Preview = Callable[[Mapping[str, Tensor]], None]
 _BYPASSED_MESSAGE = (

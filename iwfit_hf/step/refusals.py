@@ -6,7 +6,7 @@ from transformers import Trainer, TrainingArguments
 
 from ..finetuning.config import FineTuningConfig
 from ..finetuning.schedules import SlantedTriangularLR
-from ..messages import InputError
+from ..utils.messages import InputError
 
 
 def sharding_engine(trainer: Trainer) -> str | None:

@@ -16,25 +16,22 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..epochs import steps_per_epoch
 from ..finetuning.adversarial import AdversarialPass
 from ..finetuning.averaging import ParameterAverage
-from ..finetuning.freezing import frozen
-from ..finetuning.layer_groups import LayerGroups, find_layer_groups
-from ..finetuning.self_distillation import SelfDistillation
-from ..finetuning.technique import Technique
-from ..finetuning.unfreezing import GradualUnfreezing
+from ..finetuning.layer_groups import LayerGroups, find_layer_groups, frozen
+from ..finetuning.schedules import GradualUnfreezing
+from ..finetuning.technique import SelfDistillation, Technique
+from ..history import columns, samplers
 from ..history.history import LossHistory
 from ..history.resuming import load_resumed_history
 from ..history.storage import PRIVATE_FOLDER, RunNotes
 from ..history.table import SCRATCH_SLOT
-from ..messages import InputError, warn
-from ..rows import columns, exact_resume, samplers
-from ..rows.packed import PackedRowIndex
-from ..rows.tagging import RowTags
-from ..rows.training_set import BatchRows, TrainingSet
-from ..tensors import on_device
-from ..weighting import checks
+from ..history.tagging import RowTags
+from ..history.training_set import BatchRows, PackedRowIndex, TrainingSet
+from ..utils.messages import InputError, warn
+from ..utils.tensors import on_device
+from ..utils.workarounds import steps_per_epoch
+from ..weighting import config as checks
 from ..weighting.fixed import fixed_weights
 from ..weighting.weigher import Weigher
 from .deferred import DeferredReads
@@ -170,7 +167,7 @@ class TrainingRun(TrainerCallback):
 
     def _warn_of_inexact_resume(self, checkpoint: str, loader: DataLoader) -> None:
         within_epoch = not self.epoch_length or self.state.global_step % self.epoch_length > 0
-        causes = list(exact_resume.inexact_resume_causes(self.setup.args, loader, checkpoint, within_epoch))
+        causes = list(samplers.inexact_resume_causes(self.setup.args, loader, checkpoint, within_epoch))
         if not self.epoch_length and len(self.history.table.weight_counts) > 1:
             causes.append("Trainer skips no further than a stream's first pass. Give the stream a length.")
         for cause in causes:

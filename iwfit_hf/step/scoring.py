@@ -15,14 +15,13 @@ from torch.nn import functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..messages import InputError, listing, warn
-from ..rows.tagging import TOKEN_ROWS
-from ..rows.training_set import BatchRows
-from ..tasks import PER_ROW, TASKS
-from ..tasks.base import IGNORE_INDEX, LossInputs, RowScores, Task
+from ..history.tagging import TOKEN_ROWS
+from ..history.training_set import BatchRows
+from ..utils.messages import InputError, listing, warn
 from .deferred import DeferredReads
 from .forward import SPAN_LABELS, ForwardPass, find_labels
 from .setup import TrainingSetup
+from .tasks import IGNORE_INDEX, PER_ROW, TASKS, LossInputs, RowScores, Task
 
 _ONE_LOSS_A_ROW = 'return one loss a row (reduction="none") from the model or from compute_loss_func'
 

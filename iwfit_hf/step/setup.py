@@ -6,8 +6,8 @@ import torch
 from transformers import Trainer, TrainingArguments
 
 from ..finetuning.config import FineTuningConfig
+from ..utils.workarounds import has_reentrant_checkpointing
 from ..weighting.config import WeightingConfig
-from ..workarounds import has_reentrant_checkpointing
 from .refusals import sharding_engine
 
 _SUPPORTED_PACKAGES = ("iwfit_hf", "transformers", "trl")  # whose trainers' overrides we know

@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 from torch import nn
 
-from ..data.labels.spelling import label_key
-from ..messages import InputError
-from ..rows import columns
+from ..data.spelling import label_key
+from ..history import columns
+from ..utils.messages import InputError
 
 NO_GROUP = "(empty)"
 

@@ -7,17 +7,43 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..history.columns import AnyDataset
 from ..history.storage import RunNotes
 from ..history.table import RowHistory
-from ..messages import InputError
-from ..rows.columns import AnyDataset
-from ..tasks.base import LabelMargins
-from ..tensors import map_fields, on_device, widest_float
-from .balancing import ClassBalance
-from .checks import refuse_without_classes
-from .classes import class_weights
-from .config import WeightingConfig
+from ..step.tasks import LabelMargins
+from ..utils.messages import InputError
+from ..utils.tensors import map_fields, on_device, widest_float
+from .config import WeightingConfig, refuse_without_classes
+from .fixed import class_weights
 from .rules import RuleInputs, get_rule_spec
+
+DECAY = 0.9  # per step. Decaying per row would make a rare class's mean lag by whole epochs
+MAX_METRIC = 4.0
+
+
+class ClassBalance:
+    """Divides each row's metric by a moving average of its class's metric.
+
+    The average covers the row itself and the class's rows in earlier steps. Leaving out the rest of the current step
+    makes the result independent of how the step is split into micro-batches. A class with no recent rows gets 1.
+
+    Args:
+        state: Shape (2, classes): each class's decayed sum of metrics, and its decayed count of rows.
+    """
+
+    def __init__(self, state: Tensor) -> None:
+        self.state = state
+
+    def balanced(self, metric: Tensor, labels: Tensor) -> Tensor:
+        """Return each row's metric divided by its class's average, up to `MAX_METRIC`."""
+        total, count = self.state[:, labels.clamp(min=0)]
+        return (metric * (count + 1) / (total + metric)).clamp(max=MAX_METRIC)
+
+    def add_step(self, metric: Tensor, labels: Tensor, kept: Tensor) -> None:
+        """Add a step's rows that are `kept`. A step that has none changes nothing."""
+        added = torch.stack([metric.where(kept, 0), kept.to(metric)])
+        self.state = (self.state * DECAY).index_add(1, labels.clamp(min=0), added).where(kept.any(), self.state)
+
 
 EPSILON_RATE = 0.1  # the weight of each new step in the moving average of the metric
 MIN_EPSILON = 1e-6

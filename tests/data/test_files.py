@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iwfit_hf import load_text_dataset
-from iwfit_hf.messages import InputError
+from iwfit_hf.utils.messages import InputError
 
 ROWS = [
     ("Café au lait, très bien.", "5"),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from iwfit_hf.data.repeats import has_key_among, text_keys
 from iwfit_hf.data.splits import complete_splits, sample, split_by_date
-from iwfit_hf.messages import InputError
+from iwfit_hf.utils.messages import InputError
 
 WANTED = ["validation", "test"]
 

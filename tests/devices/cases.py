@@ -10,7 +10,7 @@ from iwfit_hf import FineTuningConfig, LossHistoryCallback, WeightingConfig
 from tests import test_sft
 from tests.finetuning.test_adversarial import cnn
 from tests.step.test_losses import CRF, mixtral, tagged_rows
-from tests.tasks.test_tasks import answering, llama, t5
+from tests.step.test_tasks import answering, llama, t5
 from tests.tiny import bert, fit, pad, ragged, rows
 
 USUAL = {"epochs": 3, "learning_rate": 0.05, "logging_steps": 1, "dataloader_pin_memory": False}

@@ -12,8 +12,9 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
-from iwfit_hf import report_table, tensors
+from iwfit_hf import report_table
 from iwfit_hf.padding import planning
+from iwfit_hf.utils import tensors
 
 from tests.devices import cases
 from tests.devices.support import copied_parameters, outcome, run_cases

@@ -11,10 +11,10 @@ import transformers as tf
 import iwfit_hf
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, WeightingConfig
 from iwfit_hf.finetuning.adversarial import AdversarialPass
-from iwfit_hf.tasks.base import LossInputs, RowScores
+from iwfit_hf.step.tasks import LossInputs, RowScores
 
 from tests.step.test_skipping_padding import CASES, bert, labelled
-from tests.tasks.test_tasks import llama
+from tests.step.test_tasks import llama
 from tests.tiny import (
     VOCAB,
     assert_same_parameters,

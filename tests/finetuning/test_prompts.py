@@ -8,7 +8,7 @@ from transformers import Trainer
 from iwfit_hf import FineTuningConfig
 
 from tests.finetuning.test_averaging import Recorder, assert_holds
-from tests.tasks.test_tasks import llama
+from tests.step.test_tasks import llama
 from tests.tiny import assert_same_parameters, bert, fit, make, pad, ragged
 
 KINDS = {

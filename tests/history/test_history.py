@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from iwfit_hf import LossHistory
 from iwfit_hf.history.table import SCRATCH_SLOT, Visits
-from iwfit_hf.tasks.base import LabelMargins
+from iwfit_hf.step.tasks import LabelMargins
 
 from tests.tiny import std
 

@@ -9,7 +9,7 @@ from transformers import Trainer, TrainerCallback, default_data_collator
 
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, LossHistory, WeightingConfig
 
-from tests.rows.test_rows import Stream
+from tests.history.test_rows import Stream
 from tests.tiny import assert_same_history, assert_same_run, bert, fit, make, pad, ragged, rows
 
 HISTORY = "_iwfit/loss_history.safetensors"

@@ -18,11 +18,10 @@ from transformers import BertTokenizer, pipeline
 
 from iwfit_hf import LossHistory, TransferJob
 from iwfit_hf.cli import main
-from iwfit_hf.jobs.early_stopping import epochs_without_improvement
-from iwfit_hf.jobs.modeling import default_model
-from iwfit_hf.jobs.outputs import results
-from iwfit_hf.jobs.scoring import baseline, calibration
-from iwfit_hf.jobs.scoring.problems import PROBLEMS
+from iwfit_hf.evaluation import baseline, calibration
+from iwfit_hf.evaluation.problems import PROBLEMS
+from iwfit_hf.jobs import default_model, results
+from iwfit_hf.jobs.callbacks import epochs_without_improvement
 
 from tests.commands import run
 from tests.tiny import bert

@@ -18,13 +18,13 @@ from safetensors.torch import load_file
 from sklearn.metrics import accuracy_score, f1_score
 
 from iwfit_hf import InstanceWeightedTrainer, LossHistory, TransferJob, train_word_tokenizer
-from iwfit_hf.jobs.modeling.heads import match_classes
-from iwfit_hf.jobs.scoring.problems import SingleLabelProblem, accuracy_interval
+from iwfit_hf.evaluation.problems import SingleLabelProblem, accuracy_interval
+from iwfit_hf.jobs.heads import match_classes
 from iwfit_hf.jobs.stages import ComputeMetrics
 
 from tests.commands import run, served_accuracy, snapshot
 from tests.launching import ROOT, launch
-from tests.tasks.test_tasks import gpt2
+from tests.step.test_tasks import gpt2
 from tests.tiny import assert_same_history, bert
 
 pytestmark = pytest.mark.slow

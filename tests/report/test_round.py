@@ -17,7 +17,7 @@ from iwfit_hf import (
     train_word_tokenizer,
     write_report,
 )
-from iwfit_hf.messages import InputError
+from iwfit_hf.utils.messages import InputError
 
 from tests.tiny import bert, cross_entropy, fit, rows
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, train_word_tokenizer, write_report
 from iwfit_hf.report.sections.tokens import TaggingSection
 
-from tests.tasks.test_tasks import llama
+from tests.step.test_tasks import llama
 from tests.tiny import bert, fit, pad, ragged, rows
 
 TOKENIZER = train_word_tokenizer([" ".join(f"w{n}" for n in range(28))])

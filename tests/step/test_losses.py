@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from iwfit_hf import InstanceWeightedTrainer, WeightingConfig, write_report
 
 from tests.launching import ROOT
-from tests.tasks.test_tasks import gpt2, one_row_at_a_time, task_rows
+from tests.step.test_tasks import gpt2, one_row_at_a_time, task_rows
 from tests.tiny import (
     VOCAB,
     assert_same_parameters,

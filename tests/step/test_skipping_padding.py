@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, WeightingConfig, write_report
 
 from tests import tiny
-from tests.tasks.test_tasks import gpt2, llama, t5
+from tests.step.test_tasks import gpt2, llama, t5
 from tests.tiny import assert_same_run, fit, make, pad, ragged
 
 WHOLE = FineTuningConfig(skip_padding=False)

@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iwfit_hf import InputError, WeightingConfig
-from iwfit_hf.weighting import groups, hard_rows
-from iwfit_hf.weighting.worst_group import worst_group_metrics
+from iwfit_hf.evaluation.groups import worst_group_metrics
+from iwfit_hf.weighting import fixed as hard_rows
+from iwfit_hf.weighting import groups
 
-from tests.rows.test_rows import Stream
+from tests.history.test_rows import Stream
 from tests.tiny import assert_same_parameters, assert_same_run, bert, fit, reference, rows
 
 

@@ -9,8 +9,8 @@ import torch
 
 from iwfit_hf import WeightingConfig
 
-from tests.rows.test_rows import SizedStream
-from tests.tasks.test_tasks import TASKS, gpt2, task_rows
+from tests.history.test_rows import SizedStream
+from tests.step.test_tasks import TASKS, gpt2, task_rows
 from tests.tiny import LENGTH, assert_same_parameters, bert, fit, make, rows
 
 

@@ -13,10 +13,10 @@ from torch.nn import functional as F
 from transformers import AutoModelForSequenceClassification
 
 from iwfit_hf import TextCNNConfig, WeightingConfig
-from iwfit_hf.weighting.balancing import ClassBalance
+from iwfit_hf.weighting.weigher import ClassBalance
 
-from tests.rows.test_rows import Stream
-from tests.tasks.test_tasks import gpt2, task_rows
+from tests.history.test_rows import Stream
+from tests.step.test_tasks import gpt2, task_rows
 from tests.tiny import RATE, assert_same_parameters, assert_same_run, bert, fit, make, rows
 
 

@@ -8,11 +8,10 @@ from itertools import count, islice
 
 import clevercsv
 
-from ...messages import InputError, listing
+from ...utils.messages import InputError, listing
 from .. import limits
-from ..labels.spelling import as_number, label_key
-from ..names import TEXT_NAMES, normalize_name
-from ..options import ReadOptions
+from ..options import TEXT_NAMES, ReadOptions, normalize_name
+from ..spelling import as_number, label_key
 from ..tables import SourceTable
 from .files import TextFile, format_suffix
 from .grids import SAMPLE_ROWS, Grid

@@ -13,8 +13,8 @@ from pathlib import Path
 import pyarrow as pa
 from fsspec.utils import infer_compression
 
-from ...files import open_unpacked
-from ...messages import InputError
+from ...utils.files import open_unpacked
+from ...utils.messages import InputError
 from .. import limits
 from ..options import ReadOptions
 

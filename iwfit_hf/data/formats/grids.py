@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from ...messages import InputError
-from ..labels.spelling import as_number, label_key
+from ...utils.messages import InputError
 from ..limits import Budget
-from ..names import unique_name
-from ..options import ReadOptions
+from ..options import ReadOptions, unique_name
+from ..spelling import as_number, label_key
 from ..tables import Record, SourceTable, from_records
 
 SAMPLE_ROWS = 300

@@ -3,9 +3,9 @@
 import json
 from collections.abc import Iterable, Iterator
 
-from ...messages import InputError, listing
+from ...utils.messages import InputError, listing
 from .. import limits
-from ..names import TEXT_NAMES, normalize_name, unique_name
+from ..options import TEXT_NAMES, normalize_name, unique_name
 from ..tables import Record
 from .files import TextFile, format_suffix
 

@@ -10,8 +10,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ...files import detect_encoding, open_unpacked
-from ...messages import InputError, say
+from ...utils.files import detect_encoding, open_unpacked
+from ...utils.messages import InputError, say
 from ..limits import Budget
 from ..options import ReadOptions
 from ..tables import BATCH_ROWS, Record, SourceTable, from_records, plain_types

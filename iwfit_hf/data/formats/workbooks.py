@@ -12,10 +12,9 @@ from openpyxl.cell.read_only import ReadOnlyCell
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
-from ...messages import InputError, listing
+from ...utils.messages import InputError, listing
 from .. import limits
-from ..names import normalize_name
-from ..options import ReadOptions
+from ..options import ReadOptions, normalize_name
 from ..tables import SourceTable
 from .grids import SAMPLE_ROWS, Grid
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from ...rows.columns import AnyDataset
+from ...history.columns import AnyDataset
 
 PREFIX = "iwfit:"  # marks our columns among the user's
 Columns: TypeAlias = dict[str, np.ndarray | pa.Array | pa.ChunkedArray | list]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...data.repeats import table_keys
-from ...tasks.base import LabelMargins
+from ...step.tasks import LabelMargins
 from ..naive_bayes import leave_one_out_losses
 from .base import PREFIX, Columns, RowDecoder, Section, float_column
 

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...tasks.base import LossInputs
-from ...tasks.spans import Spans
+from ...step.tasks import LossInputs, Spans
 from .base import Columns, RowDecoder, Section
 
 

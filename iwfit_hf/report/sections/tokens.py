@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...rows.columns import AnyDataset
-from ...tasks.base import IGNORE_INDEX
+from ...history.columns import AnyDataset
+from ...step.tasks import IGNORE_INDEX
 from .base import PREFIX, Columns, RowDecoder, Section, float_column
 
 MAX_MARKED_TOKENS = 3

@@ -1,1 +1,0 @@
-"""Converts the cells of a label column to classes, lists of classes or scores."""

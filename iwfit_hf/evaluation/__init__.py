@@ -1,0 +1,1 @@
+"""Predicts rows, and scores the predictions: metrics, intervals, groups, calibration and the baseline."""

@@ -1,0 +1,1 @@
+"""The model card, and what may be uploaded to the Hub."""

@@ -1,0 +1,115 @@
+"""A job's `TrainingArguments`. What could not work is refused here, before any stage trains."""
+
+import copy
+from contextlib import nullcontext, suppress
+from json import JSONDecodeError
+from pathlib import Path
+
+import torch
+from transformers import Trainer, TrainingArguments, get_scheduler, is_torch_xla_available
+from transformers.integrations import get_reporting_integration_callbacks
+
+from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
+from ..evaluation.problems import PROBLEMS
+from ..step.refusals import check_schedule
+from ..utils.messages import InputError, listing
+from .settings import Settings, select_fields
+
+# The first two only say how scores are collected. A job answers SIGTERM itself: see callbacks.py.
+_LEFT_TO_THE_JOB = {"batch_eval_metrics": False, "eval_use_gather_object": False, "enable_jit_checkpoint": False}
+_MINIMUMS = {
+    "per_device_train_batch_size": 1,
+    "per_device_eval_batch_size": 1,
+    "gradient_accumulation_steps": 1,
+    "eval_accumulation_steps": 1,
+    "num_train_epochs": 0,
+    "learning_rate": 0,
+    "weight_decay": 0,
+    "label_smoothing_factor": 0,
+    "dataloader_num_workers": 0,
+}
+
+
+def _check_components(args: TrainingArguments) -> None:
+    """Build the reporters, the optimizer and the scheduler now. Trainer does so only when a stage begins."""
+    model = torch.nn.Linear(1, 1, device="meta")
+    flags = "--report_to"
+    try:
+        for reporter in get_reporting_integration_callbacks(args.report_to):
+            reporter()
+        flags = "--optim, or its --optim_args,"
+        with suppress(ValueError) if args.optim_target_modules else nullcontext():  # only the real model has those
+            Trainer.get_optimizer_cls_and_kwargs(args, model)
+        flags = "--lr_scheduler_type, or its --lr_scheduler_kwargs,"
+        get_scheduler(args.lr_scheduler_type, torch.optim.SGD(model.parameters()), 0, 100, args.lr_scheduler_kwargs)
+    except Exception as error:  # Each library raises its own kinds.
+        raise InputError(f"{flags} cannot be used as given: {str(error).strip()}") from error
+
+
+def training_arguments(settings: Settings) -> TrainingArguments:
+    flags = select_fields(TrainingArguments, settings.flags)
+    for name, minimum in _MINIMUMS.items():
+        if not minimum <= flags.get(name, minimum) < float("inf"):
+            raise InputError(f"--{name} {flags[name]} must be a number of at least {minimum}.")
+    for name in ("seed", "data_seed"):
+        if not 0 <= (flags.get(name) or 0) < 2**32:
+            raise InputError(f"--{name} {flags[name]} must be from 0 to {2**32 - 1}.")
+    if flags["prediction_loss_only"] or flags.get("label_names", ["labels"]) != ["labels"]:
+        raise InputError(
+            "A job scores its predictions by the labels. Leave out --prediction_loss_only and --label_names."
+        )
+    if flags["label_smoothing_factor"] > 1:
+        raise InputError(f"--label_smoothing_factor {flags['label_smoothing_factor']} must be at most 1.")
+    if "tpu_metrics_debug" in flags["debug"] and not is_torch_xla_available():
+        raise InputError("--debug tpu_metrics_debug needs a TPU. Leave it out.")
+    try:
+        args = TrainingArguments(**{"output_dir": "outputs/run-N"} | flags | _LEFT_TO_THE_JOB)  # N is chosen later
+    except (TypeError, JSONDecodeError) as error:
+        raise InputError(f"A flag that takes JSON has a syntax error or an unknown key: {error}") from error
+    except (ValueError, ImportError) as error:  # transformers' own checks of the flags
+        raise InputError(str(error)) from error
+    check_schedule(args, settings.finetuning)
+    _check_components(args)
+    return args
+
+
+def require_known_metric(name: str, problem: str, by_group: bool = False) -> None:
+    metrics = [metric for metric in PROBLEMS[problem].epoch_metrics if metric != "loss"]
+    if by_group:
+        metrics += [SMOOTHED_METRIC, WORST_GROUP_METRIC]
+    if name.removeprefix("eval_") not in (*metrics, "loss"):
+        raise InputError(f"--metric_for_best_model {name} must be {listing(metrics)} or loss.")
+
+
+def choose_metric(args: TrainingArguments, settings: Settings, problem: str, by_group: bool = False) -> None:
+    """Set the metric that chooses a stage's best epoch. `by_group` says whether its validation rows have groups."""
+    metric = settings.flags["metric_for_best_model"].removeprefix("eval_")
+    lacks_its_groups = metric in (SMOOTHED_METRIC, WORST_GROUP_METRIC) and not by_group  # as the source does
+    if "metric_for_best_model" in settings.user_flags and not lacks_its_groups:
+        if metric == "loss" and by_group:  # The trainer takes a bare "loss" for the default.
+            args.metric_for_best_model = "eval_loss"
+        return
+    args.metric_for_best_model = SMOOTHED_METRIC if by_group else PROBLEMS[problem].epoch_metrics[0]
+    if args.metric_for_best_model == "loss":
+        args.greater_is_better = False
+
+
+def require_a_batch(args: TrainingArguments, rows: int) -> None:
+    if args.dataloader_drop_last and rows < args.train_batch_size * args.world_size:
+        raise InputError(
+            f"--dataloader_drop_last leaves no batch of {rows} rows. Leave it out, or lower the batch size."
+        )
+
+
+def stage_arguments(args: TrainingArguments, name: str, **changes: object) -> TrainingArguments:
+    """Return a copy of the arguments for a stage before the last, which has its own folder."""
+    args = copy.copy(args)
+    args.output_dir = str(Path(args.output_dir, "_stages", name))
+    args.push_to_hub = False
+    args.report_to = []
+    args.max_steps = -1
+    args.iwfit_setup = None
+    # Training fills in the "auto" values of DeepSpeed's config, such as the number of steps.
+    deepspeed = {field: getattr(args, field, None) for field in ("deepspeed_plugin", "hf_deepspeed_config")}
+    vars(args).update(copy.deepcopy(deepspeed) | changes)
+    return args

@@ -1,0 +1,92 @@
+"""Tokenizes rows once, and pads them into batches."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import datasets
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..data.problems import dataset_problem_type
+from ..evaluation.problems import problem_for
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The splits of a labelled data set."""
+
+    splits: datasets.DatasetDict
+    labels: list[str]  # the model's name for each of the data's classes
+    weighting_columns: dict[
+        str, str
+    ]  # the columns that weighting reads: from the name in `WeightingConfig` to that in `splits`
+
+    @property
+    def problem(self) -> str:
+        return dataset_problem_type(self.splits["train"])
+
+
+def tokenize_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], pairs: list[str] | None = None) -> list[dict]:
+    """Tokenize texts without padding. They are cut to `tokenizer.model_max_length`, as `pipeline` cuts them."""
+    encoded = tokenizer(texts, pairs, truncation=True, return_attention_mask=False)
+    return [{name: np.array(ids, np.int32) for name, ids in zip(encoded, row)} for row in zip(*encoded.values())]
+
+
+def encode(data: Labelled, name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[dict]:
+    """Tokenize the split of that name, and give its labels the model's ids."""
+    split = data.splits[name]
+    carried = {
+        key: column
+        for key, column in data.weighting_columns.items()
+        if name != "test" and column in split.column_names
+    }
+    problem = problem_for(model.config)
+    class_ids = [model.config.label2id.get(label) for label in data.labels]
+    columns = {"text", "text_pair", "label", *carried.values()}.intersection(split.column_names)
+    rows = []
+    for batch in split.select_columns(list(columns)).iter(1000):
+        for index, row in enumerate(tokenize_texts(tokenizer, batch["text"], batch.get("text_pair"))):
+            row |= {key: batch[column][index] for key, column in carried.items()}
+            rows.append(row | {"labels": problem.encode(batch["label"][index], class_ids)})
+    return rows
+
+
+def all_texts(split: datasets.Dataset) -> Iterator[str]:
+    """Yield the rows' texts, and then the second texts of any pairs."""
+    for name in ("text", "text_pair"):
+        if name in split.column_names:
+            for batch in split.select_columns(name).iter(1000):
+                yield from batch[name]
+
+
+@dataclass
+class PaddingCollator:
+    """A collator that pads with NumPy. `DataCollatorWithPadding` would add a tenth to the CNN's whole step."""
+
+    pad_token_id: int
+    left: bool = False
+
+    @classmethod
+    def for_model(cls, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> "PaddingCollator":
+        """Pad on the right, which moves no position, unless the model classifies by its last column, as XLNet does."""
+        return cls(tokenizer.pad_token_id, getattr(model.config, "summary_type", None) == "last")
+
+    def __call__(self, rows: list[dict]) -> dict[str, torch.Tensor]:
+        lengths = np.array([len(row["input_ids"]) for row in rows])
+        mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+        if self.left:
+            mask = mask[:, ::-1].copy()
+        batch = {"attention_mask": mask.astype(np.int64)}
+        for name, filler in [("input_ids", self.pad_token_id), ("token_type_ids", 0)]:
+            if name in rows[0]:
+                batch[name] = np.full(mask.shape, filler, np.int64)
+                batch[name][mask] = np.concatenate([row[name] for row in rows])
+        if "labels" in rows[0]:
+            batch["labels"] = np.array([row["labels"] for row in rows])
+        return {name: torch.from_numpy(values) for name, values in batch.items()}
+
+
+def only_logits(outputs: torch.Tensor | tuple, _labels: torch.Tensor) -> torch.Tensor:
+    """Drop the hidden states that some backbones return beside their logits."""
+    return outputs[0] if isinstance(outputs, tuple) else outputs

@@ -1,0 +1,205 @@
+"""A job's output folder: who may use it, and what may be resumed from it."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from transformers import TrainingArguments
+
+from ..history.resuming import STATE_FILE, check_checkpoint_files, last_complete_checkpoint
+from ..history.storage import PRIVATE_FOLDER
+from ..utils.files import read_versioned, versioned_json, write_text
+from ..utils.messages import InputError, listing, say
+from .description import Description, describe
+from .migrations import migrate_job_record, version_1_defaults
+from .settings import AUTO, Flags, Settings
+
+FORMAT_VERSION = 2
+RESULTS = "all_results.json"  # written last: a job or a stage is finished if and only if its folder has it
+RECORD = f"{PRIVATE_FOLDER}/job.json"
+_LOCK = f"{PRIVATE_FOLDER}/job.lock"
+_TRAINING_FILES = ("checkpoint-*", "_stages/*/*")
+_MODEL_FILES = ("config.json", "adapter_config.json", "*.safetensors", "pytorch_model*.bin", *_TRAINING_FILES)
+_OTHER_FILES = ("README.md", RESULTS, "tokenizer.json", "*.py", f"{PRIVATE_FOLDER}/loss_history.*")
+
+
+def lock(folder: Path, name: str) -> ExitStack:
+    """Take the lock file `name` in the folder, until the returned stack is closed or the process ends.
+
+    Within one process the lock is shared, so that a notebook can try again.
+    """
+    held = ExitStack()
+    try:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        held.enter_context(FileLock((folder / name).resolve(), blocking=False, thread_local=False, is_singleton=True))
+    except Timeout:
+        raise InputError(
+            f"Another job is using {folder}. Wait for it to end, or choose another --output_dir."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written to ({error}). Choose another --output_dir.") from error
+    return held
+
+
+def is_finished(folder: str | Path) -> bool:
+    return Path(folder, RESULTS).exists()
+
+
+def _means_latest(resume_from_checkpoint: str | bool | None) -> bool:
+    return str(resume_from_checkpoint).lower() == "true"
+
+
+def checkpoint_to_resume(args: TrainingArguments) -> str | None:
+    if _means_latest(args.resume_from_checkpoint):
+        return last_complete_checkpoint(args.output_dir)
+    return args.resume_from_checkpoint
+
+
+def latest_saved(args: TrainingArguments, stage: str) -> str | Path | None:
+    """Return the checkpoint that is to be resumed, or else that stage's folder if it is finished."""
+    folder = Path(args.output_dir, "_stages", stage)
+    return checkpoint_to_resume(args) or (folder if is_finished(folder) else None)
+
+
+def _find(folder: Path, *patterns: str) -> Path | None:
+    """Return the first path in the folder that matches any of the patterns."""
+    return next((path.relative_to(folder) for pattern in patterns for path in folder.glob(pattern)), None)
+
+
+def _refuse_overwriting(args: TrainingArguments) -> None:
+    folder = Path(args.output_dir)
+    resuming = bool(args.resume_from_checkpoint)
+    # An unfinished job has a config in its folder too: while it pushes, and just before it ends.
+    has_saved_model = _find(folder, "config.json") and not _find(folder, RECORD, "checkpoint-*")
+    if resuming and (is_finished(folder) or has_saved_model):
+        raise InputError(
+            f"--output_dir {folder} already holds a finished model, so there is nothing to resume. To train it "
+            "further, pass it as --model_name_or_path with another --output_dir."
+        )
+    model_file = _find(folder, *_MODEL_FILES)
+    if model_file and not resuming:
+        raise InputError(
+            f"--output_dir {folder} already holds a model ({model_file}). Choose another folder, or go on with an "
+            "interrupted run by --resume_from_checkpoint true."
+        )
+    other_file = _find(folder, *_OTHER_FILES)
+    if other_file and not (resuming and _find(folder, RECORD, *_TRAINING_FILES)):
+        raise InputError(
+            f"--output_dir {folder} holds {other_file}, which could be overwritten. Choose another folder."
+        )
+
+
+def require_outside(folder: Path, flags: Flags) -> None:
+    """Refuse an output folder that lies within a folder of data."""
+    for data in filter(None, map(flags.get, ("source", "target", "general"))):
+        if folder.resolve().is_relative_to(Path(data).expanduser().resolve()):
+            raise InputError(f"--output_dir {folder} is inside {data}, and would be read as data. Move it elsewhere.")
+
+
+def _is_resumable(folder: Path) -> bool:
+    return bool(_find(folder, "checkpoint-*", f"_stages/*/{RESULTS}"))
+
+
+def _read_record(folder: Path, command: str) -> dict:
+    return migrate_job_record(read_versioned(folder / RECORD, FORMAT_VERSION), command)
+
+
+def stored_defaults(given: Flags, command: str) -> Flags:
+    """On a resume, return the values that the job had for the flags that its user did not pass."""
+    resume = given.get("resume_from_checkpoint")
+    if not resume:
+        return {}
+    folder = given.get("output_dir") if _means_latest(resume) else Path(resume).parent
+    if not folder or not _is_resumable(Path(folder)):
+        return {}
+    if not Path(folder, RECORD).exists():
+        return version_1_defaults(given, command)
+    record = _read_record(Path(folder), command)
+    passed = {*record["given"], *record["files"]}
+    return {name: value for name, value in record["settings"].items() if name not in passed}
+
+
+def _require_same_job(folder: Path, description: Description, devices: int, settings: Settings) -> None:
+    if not (folder / RECORD).exists():
+        say(f"{folder} has no record of its flags and files, so only its labels are checked.")
+        return
+    stored = _read_record(folder, settings.job.command)
+    changes = list(description.changes_since(Description(stored["settings"], stored["files"]), type(settings.job)))
+    if stored["devices"] != devices:
+        changes.append(f"it ran on {stored['devices']} devices and now has {devices}")
+    if changes:
+        raise InputError(
+            f"This is not the job that {folder} holds: {listing(changes, max_items=6)}. Undo that to resume, or start "
+            "anew in another --output_dir."
+        )
+
+
+def check(settings: Settings, args: TrainingArguments) -> dict:
+    """Check that the job may use its folder, without writing anything. Return the job's record, for `claim`."""
+    folder = Path(args.output_dir)
+    resume = args.resume_from_checkpoint
+    if settings.flags["output_dir"] is None and _means_latest(resume):
+        raise InputError("--resume_from_checkpoint true needs the --output_dir of the job to go on with.")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--output_dir {folder} is a file. Name a folder.")
+    if (folder / _LOCK).exists():
+        lock(folder, _LOCK).close()  # raises if another job has it
+    _refuse_overwriting(args)
+    if _find(folder, *_TRAINING_FILES):
+        require_outside(folder, settings.flags)
+
+    resumed_folders = {folder} if _is_resumable(folder) else set()
+    checkpoint = checkpoint_to_resume(args)
+    if checkpoint:
+        if not Path(checkpoint, STATE_FILE).exists():
+            raise InputError(
+                f'--resume_from_checkpoint {resume} must be "true", or a checkpoint with its {STATE_FILE}.'
+            )
+        check_checkpoint_files(Path(checkpoint))
+        resumed_folders.add(Path(checkpoint).parent)
+    description = describe(settings)
+    devices = max(args.world_size, args.n_gpu)
+    for resumed in resumed_folders:
+        _require_same_job(resumed, description, devices, settings)
+    return vars(description) | {"given": sorted(settings.user_flags), "devices": devices}
+
+
+def reserve_default_folder() -> str:
+    """Create the first free outputs/run-N. Creating it is atomic, so two jobs never get the same."""
+    number = 1
+    while True:
+        try:
+            Path(f"outputs/run-{number}").mkdir(parents=True)
+            return f"outputs/run-{number}"
+        except FileExistsError:
+            number += 1
+        except OSError as error:
+            raise InputError(f"No folder can be made in outputs/ ({error}). Pass --output_dir.") from error
+
+
+def _write_gitignore(folder: Path) -> None:
+    """Keep texts and histories out of an upload of the whole folder. The Hub honours .gitignore."""
+    path = folder / ".gitignore"
+    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
+    lines += [pattern for pattern in (f"{PRIVATE_FOLDER}/", "_stages/", "checkpoint-*/") if pattern not in lines]
+    write_text(path, "\n".join(lines) + "\n")
+
+
+def claim(args: TrainingArguments, record: dict, settings: Settings) -> ExitStack:
+    """Lock the folder, write the job's record there, and return the lock."""
+    resolved = {name: settings.flags[name] for name, value in record["settings"].items() if value == AUTO}
+    record = record | {"settings": record["settings"] | resolved}
+    folder = Path(args.output_dir)
+    with lock(folder, _LOCK) as held:
+        _refuse_overwriting(args)  # another job may have come since `check`
+        if _is_resumable(folder) and (folder / RECORD).exists():
+            for name, revision in _read_record(folder, settings.job.command).get("revisions", {}).items():
+                if record["revisions"].get(name) != revision:
+                    raise InputError(
+                        f"--{name} has changed on the Hub since {revision}. Start anew in another --output_dir."
+                    )
+        _write_gitignore(folder)
+        # Checkpoints without a record may have been made with other flags, so they get none.
+        if _find(folder, RECORD) or not _find(folder, *_TRAINING_FILES):
+            write_text(folder / RECORD, versioned_json(record, FORMAT_VERSION))
+        return held.pop_all()

@@ -1,0 +1,174 @@
+"""Fits a model's output layer to the data: its classes by name, or its scores by their scale."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ..data.problems import REGRESSION, SINGLE_LABEL, model_problem_type
+from ..data.spelling import label_finder, label_key, sort_labels
+from ..utils.messages import InputError, listing, say, suggestion
+from ..utils.sharding import gathered_parameters
+
+OUTPUT_LAYER = re.compile(r"(^|\.)(out_proj|classifier|score|logits_proj)(\.modules_to_save\.\w+)?$")  # or PEFT's copy
+
+
+class Scale(NamedTuple):
+    """A score is `centre + spread * output`. Training in those units lets one learning rate suit any scores."""
+
+    centre: float = 0.0
+    spread: float = 1.0
+
+    @classmethod
+    def from_config(cls, config: PreTrainedConfig) -> "Scale":
+        return cls(*getattr(config, "iwfit_scale", ()))
+
+    def to_scores(self, outputs: np.ndarray) -> np.ndarray:
+        return self.centre + self.spread * outputs.reshape(-1).astype(float)
+
+
+def output_names(config: PreTrainedConfig) -> list[str]:
+    return [name for _, name in sorted(config.id2label.items())]
+
+
+def resolve_label_map(label_map: dict[str, str], earlier: list[str], target: list[str]) -> dict[str, str]:
+    """Check `--label_map`, and return it as a map from an earlier label's `label_key` to a label of the target."""
+
+    def find(name: str, known: list[str], owner: str) -> str:
+        label = label_finder(known)(name)
+        if label is None:
+            hint = suggestion(name, known)
+            raise InputError(f'--label_map names "{name}", which is no label of {owner} ({listing(known)}).{hint}')
+        return label
+
+    return {
+        label_key(find(old, earlier, "the source or the model")): find(new, target, "the target")
+        for old, new in label_map.items()
+    }
+
+
+def _output_layers(model: PreTrainedModel, width: int) -> list[nn.Linear]:
+    """Find the output layer. A model that reads in both directions has two, and so has one under PEFT."""
+    layers = [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear)
+        and OUTPUT_LAYER.search(name)
+        and not name.startswith(f"{model.base_model_prefix}.")
+        and module.out_features == width
+    ]
+    if not layers:
+        raise InputError(
+            f"The output layer of {type(model).__name__} was not found, so its classes cannot be changed."
+        )
+    return layers
+
+
+def _replace_outputs(model: PreTrainedModel, names: list[str], old_ids: dict[str, list[int]], problem: str) -> None:
+    """Give the model an output for each name. It starts as the mean of its `old_ids`, or at random without any."""
+    for layer in _output_layers(model, model.config.num_labels):
+        new_layer = nn.Linear(layer.in_features, len(names), bias=layer.bias is not None).to(layer.weight)
+        nn.init.normal_(new_layer.weight, std=0.02)
+        if new_layer.bias is not None:
+            nn.init.zeros_(new_layer.bias)
+        with torch.no_grad():
+            for new, old in zip(new_layer.parameters(), layer.parameters()):
+                for row, name in enumerate(names):
+                    if old_ids.get(name):
+                        new[row] = old[old_ids[name]].mean(0)
+        layer.weight = new_layer.weight
+        layer.bias = new_layer.bias
+        layer.out_features = len(names)
+    model.config.id2label = dict(enumerate(names))
+    model.config.label2id = {name: row for row, name in enumerate(names)}
+    model.config.problem_type = problem
+    vars(model.config).pop("iwfit_scale", None)
+    vars(model.config).pop("iwfit_temperature", None)
+    model.num_labels = len(names)
+
+
+def needs_new_head(known: Sequence[str], known_problem: str, wanted: Sequence[str], problem: str) -> bool:
+    """Whether no output of a model that was trained for `known` can be kept for `wanted`."""
+    if problem == REGRESSION:
+        return len(known) != 1 or known_problem != REGRESSION
+    return not set(map(label_key, known)) & set(map(label_key, wanted))
+
+
+def match_classes(
+    model: PreTrainedModel, known: Sequence[str], wanted: list[str], stage: str, problem: str = SINGLE_LABEL
+) -> None:
+    """Give the model the `wanted` classes.
+
+    `known` names what the model's outputs were trained for, or is empty. Classes that match by name keep their
+    weights, as do the model's others; if none matches, the output layer starts afresh.
+    """
+    matches = list(map(label_finder(known), wanted))
+    old_ids = {name: [row for row, old in enumerate(known) if old == match] for name, match in zip(wanted, matches)}
+    if not any(old_ids.values()):
+        if known:
+            say(f"{stage}: no label matches the model's ({listing(known)}). --label_map OLD=NEW would pair them.")
+        _replace_outputs(model, wanted, {}, problem)
+        return
+
+    for row, name in enumerate(known):
+        if name not in matches:
+            old_ids.setdefault(name, []).append(row)
+    names = list(old_ids)
+    if all(old_ids.values()):
+        names.sort(key=lambda name: old_ids[name])  # nothing is new, so the ids stay
+    elif len(names) > len(wanted):
+        names = sort_labels(names)
+    _replace_outputs(model, names, old_ids, problem)
+
+    mapping = []
+    for row, name in enumerate(names):
+        origin = f"keeps output {listing(old_ids[name])}" if old_ids[name] else "new"
+        if name not in wanted:
+            origin += ", not in this data"
+        mapping.append(f"{row} = {name!r} ({origin})")
+    say(f"{stage} labels are matched by name to the model's outputs: {listing(mapping, max_items=50)}")
+
+
+@torch.no_grad()
+def rescale(model: PreTrainedModel, new: Scale) -> None:
+    """Change the units of the model's output, and not what it predicts."""
+    old = Scale.from_config(model.config)
+    if old == new:
+        return
+    for layer in _output_layers(model, 1):
+        with gathered_parameters(model, layer):
+            layer.weight.mul_(old.spread / new.spread)
+            if layer.bias is not None:
+                layer.bias.copy_((layer.bias * old.spread + (old.centre - new.centre)) / new.spread)
+    model.config.iwfit_scale = list(new)
+    if new == Scale():
+        del model.config.iwfit_scale
+
+
+@torch.no_grad()
+def apply_temperature(model: PreTrainedModel, temperature: float) -> None:
+    """Divide the logits by the temperature, within the output layer, so that the model keeps its architecture."""
+    for layer in _output_layers(model, model.config.num_labels):
+        with gathered_parameters(model, layer):
+            for parameter in layer.parameters():
+                parameter.div_(temperature)
+    model.config.iwfit_temperature = temperature  # marks the model as calibrated
+
+
+def match_scores(model: PreTrainedModel, known: Sequence[str], scores: np.ndarray, stage: str) -> None:
+    """Give the model one output, in the scores' standard units. An output that was trained for scores is kept."""
+    kept = not needs_new_head(known, model_problem_type(model.config), ["score"], REGRESSION)
+    if not kept:
+        _replace_outputs(model, ["score"], {}, REGRESSION)
+    centre = float(scores.mean()) if _output_layers(model, 1)[0].bias is not None else 0.0
+    scale = Scale(centre, float(np.sqrt(np.mean((scores - centre) ** 2))) or 1.0)
+    if kept:
+        rescale(model, scale)
+    model.config.iwfit_scale = list(scale)
+    model.config.problem_type = REGRESSION
+    output = "keeps its trained output layer" if kept else "gets a new output layer"
+    say(f"{stage} scores run from {scores.min():g} to {scores.max():g}. The model {output}.")

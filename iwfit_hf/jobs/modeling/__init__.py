@@ -1,1 +1,0 @@
-"""A job's model: chosen, opened, and given the data's classes."""

@@ -1,1 +1,0 @@
-"""What a job leaves: its folder, its results, its model card and its repository on the Hub."""

@@ -1,1 +1,0 @@
-"""How predictions are scored and calibrated, and the baseline that they are set against."""

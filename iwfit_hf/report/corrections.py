@@ -1,0 +1,349 @@
+"""Finds the row that each correction means, and relabels or drops it."""
+
+import json
+import math
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+import datasets
+import pyarrow as pa
+
+from ..data.labels import as_score
+from ..data.options import normalize_name
+from ..data.problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from ..data.spelling import label_key
+from ..utils.messages import InputError, listing, say, suggestion
+from .correction_files import DROP, KEEP, Correction, CorrectionTable, plain_cell, read_corrections
+from .sections.base import PREFIX
+
+StoredLabel = int | float | str | list | None
+
+
+def _is_multi_hot(label: StoredLabel) -> bool:
+    return isinstance(label, list) and set(label) <= {0, 1}
+
+
+class LabelColumn:
+    """A data set's `label` or `labels` column.
+
+    `problem` is None where labels cannot be written in a cell, as with tags. `names` adds to the class names that the
+    data set has itself, each with its id.
+    """
+
+    def __init__(self, split: datasets.Dataset, names: Mapping[str, int]) -> None:
+        self.name = next((name for name in ("label", "labels") if name in split.column_names), None)
+        feature = split.features.get(self.name)
+        stored = self.values(split)
+        example = next((label for label in stored if label is not None and label != []), None)
+        class_names = getattr(getattr(feature, "feature", feature), "names", [])
+        self.problem: str | None = SINGLE_LABEL
+        self._width = 0  # of a row of zeros and ones, where labels are stored so
+        classes: dict[str, int | str] = {}
+        if isinstance(example, float):
+            self.problem = REGRESSION
+        elif isinstance(example, str):
+            classes = {label: label for label in stored if isinstance(label, str)}
+        elif isinstance(example, int):
+            ids = range(len(class_names)) or {label for label in stored if isinstance(label, int)}
+            classes = {str(number): number for number in ids}
+        elif class_names and "source_row" in split.column_names:  # Other lists of classes may be tags.
+            self.problem = MULTI_LABEL
+        elif isinstance(example, list) and isinstance(example[0], float) and all(map(_is_multi_hot, stored)):
+            self.problem = MULTI_LABEL
+            self._width = len(example)
+            classes = {str(number): number for number in range(self._width)}
+        else:
+            self.problem = None
+        # A model without names of its own calls its classes LABEL_0 and so on.
+        unnamed = {f"LABEL_{number}": number for number in range(len(class_names))}
+        unnamed |= {f"LABEL_{number}": number for number in classes.values() if not isinstance(number, str)}
+        self._classes = {name: number for number, name in enumerate(class_names)} or classes | dict(names)
+        spellings = unnamed | dict(names) | self._classes
+        self._by_key = {label_key(plain_cell(name)): value for name, value in spellings.items()}
+        self._by_name = {plain_cell(name): value for name, value in spellings.items()}
+
+    def values(self, split: datasets.Dataset) -> list[StoredLabel]:
+        if self.name not in split.column_names:
+            return [None] * len(split)
+        return split.with_format("arrow", columns=[self.name])[:][self.name].to_pylist()
+
+    def parse(self, written: str) -> StoredLabel:
+        """Return the value to store. An error's message continues `str(correction)`."""
+        if self.problem is None:
+            raise InputError(f"to {written!r}, but this task's labels cannot be corrected. Write {KEEP} or {DROP}.")
+        if self.problem == REGRESSION:
+            if as_score(written) is None:
+                raise InputError(f"to {written!r}. Write a number, {KEEP} or {DROP}.")
+            return as_score(written)
+        if self.problem == SINGLE_LABEL:
+            return self._class(written)
+        parts = [written] if label_key(written) in self._by_key else written.split(";")
+        if written.startswith("["):
+            with suppress(ValueError):
+                parts = json.loads(written)
+        ids = sorted({self._class(plain_cell(part)) for part in parts})
+        return [float(number in ids) for number in range(self._width)] if self._width else ids
+
+    def matches(self, written: str, stored: StoredLabel) -> bool:
+        """Whether it is the stored label, allowing for the rounding of the page and of a spreadsheet."""
+        try:
+            value = self.parse(written)
+        except InputError:
+            return False
+        if isinstance(value, float) and isinstance(stored, float):
+            return math.isclose(value, stored, rel_tol=1e-5)
+        return value == stored
+
+    def _class(self, written: str) -> int | str:
+        label = self._by_name.get(written, self._by_key.get(label_key(written)))
+        if label is None:
+            raise InputError(
+                f"to the unknown label {written!r}. Write {KEEP}, {DROP}, or one of {listing(self._classes)}."
+                f"{suggestion(written, [*self._classes, KEEP, DROP])}"
+            )
+        return label
+
+
+REVIEWED = PREFIX + "reviewed"  # "kept" or "changed", which the next report shows
+Data = TypeVar("Data", datasets.Dataset, datasets.DatasetDict)
+Splits = Mapping[str, datasets.Dataset]
+Row = tuple[str, int]  # a split, and an index in it
+
+
+def apply_corrections(
+    dataset: Data,
+    *corrections: CorrectionTable,
+    split: str = "train",
+    id_column: str | None = None,
+    label_names: Sequence[str] = (),
+) -> Data:
+    """Return a copy of the data with a report's corrections applied: rows relabelled, and rows dropped.
+
+    Rows from `load_text_dataset` are found by `source_file` and `source_row`. Others are found by the report's `id`,
+    so give the data set that the report was made from, before or after tokenizing.
+
+    Args:
+        dataset: A `Dataset` or a `DatasetDict`, whose labels are in `label` or `labels`.
+        corrections: Files exported from the page, edited report files, or `report_table`'s `DataFrame`. A later one
+            overrides an earlier one.
+        split: Which of the report's splits a single `Dataset` is.
+        id_column: The `id_column` of the run's `WeightingConfig`, if it had one.
+        label_names: The model's class names in the order of their ids, if the labels are bare ids.
+
+    Example:
+        ```python
+        table = report_table(trainer)
+        table.loc[7, "correction"] = "positive"  # or "(keep)" or "(drop)"
+        corrected = apply_corrections(train_dataset, table)
+        ```
+    """
+    if not isinstance(dataset, datasets.Dataset | datasets.DatasetDict):
+        raise InputError(f"Corrections apply to a Dataset or a DatasetDict, and this is a {type(dataset).__name__}.")
+    splits = dataset if isinstance(dataset, datasets.DatasetDict) else {split: dataset}
+    corrected = Decisions(splits, read_corrections(corrections), id_column, label_names).apply(splits)
+    return corrected if isinstance(dataset, datasets.DatasetDict) else corrected[split]
+
+
+@dataclass(frozen=True)
+class _Decision:
+    correction: Correction
+    label: StoredLabel
+    dropped: bool
+
+
+class Decisions:
+    """Matches corrections to the rows of some splits. One that does not fit the data is an error that names it."""
+
+    def __init__(
+        self,
+        splits: Splits,
+        corrections: Sequence[Correction],
+        id_column: str | None = None,
+        label_names: Sequence[str] = (),
+    ) -> None:
+        self._splits = splits
+        self._id_column = id_column
+        self._by_source = all("source_row" in rows.column_names for rows in splits.values()) and all(
+            correction.identity.get("source_row") for correction in corrections
+        )
+        self._texts = {name: _columns(rows, ["text", "text_pair"]) for name, rows in splits.items()}
+        self._keys = {name: self._row_keys(name, rows) for name, rows in splits.items()}
+        self._rows: dict[tuple, list[Row]] = defaultdict(list)
+        for name, keys in self._keys.items():
+            for index, key in enumerate(keys):
+                self._rows[key[:2]].append((name, index))
+        self._plain_texts: dict[tuple[str, str], set[str]] = {}
+        self._skipped: Counter[str] = Counter()
+        matches = [(correction, row) for correction in corrections for row in self._find(correction)]
+        for name, count in self._skipped.items():
+            say(f"{count:,} corrections are for {name} rows, which were not given")
+
+        first = next(iter(splits.values()))
+        unnamed = LabelColumn(first, {})
+        self._original_labels = {name: unnamed.values(rows) for name, rows in splits.items()}
+        names = {name: number for number, name in enumerate(label_names)}
+        self._labels = LabelColumn(first, names or self._names_from_tables(matches, unnamed))
+        self._decided: dict[tuple, _Decision] = {}
+        for correction, row in matches:
+            try:
+                self._decide(correction, row)
+            except InputError as error:
+                raise InputError(f"{correction} {error}") from None
+
+    def apply(self, splits: Splits, quiet: bool = False) -> datasets.DatasetDict:
+        """Correct the splits that were decided on, or samples of them if their rows have a `source_row`."""
+        return datasets.DatasetDict({name: self._corrected(name, rows, quiet) for name, rows in splits.items()})
+
+    def _row_keys(self, name: str, rows: datasets.Dataset) -> list[tuple]:
+        """Return a key that identifies each row. The texts in class folders share a file and row, so add a name."""
+        if self._by_source:
+            cells = _columns(rows, ["source_file", "source_row", "file"])
+            files = {file: plain_cell(file) for file in set(cells["source_file"])}
+            inner = map(plain_cell, cells["file"]) if "file" in cells else [""] * len(rows)
+            return list(zip(map(files.get, cells["source_file"]), map(str, cells["source_row"]), inner))
+        if not self._id_column or name != "train":
+            return [(name, str(index)) for index in range(len(rows))]
+        if self._id_column not in rows.column_names:
+            raise InputError(f'id_column="{self._id_column}" is not among the columns: {listing(rows.column_names)}.')
+        return [(name, plain_cell(row_id)) for row_id in _columns(rows, [self._id_column])[self._id_column]]
+
+    def _find(self, correction: Correction) -> list[Row]:
+        """Return the rows that the correction means."""
+        identity = correction.identity
+        split = identity.get("split") or "train"
+        if self._by_source:
+            rows = self._rows.get((identity["source_file"], identity["source_row"]), [])
+            rows = [row for row in rows if self._keys[row[0]][row[1]][2] == identity.get("file")] or rows
+        else:
+            row_id = identity.get("id", "")
+            rows = self._rows.get((split, row_id)) or self._rows.get((split, label_key(row_id)), [])
+        if not rows and not correction.value:
+            return []
+        if not rows and split not in self._splits:
+            self._skipped[split] += 1
+            return []
+        if not rows:
+            remedy = "Use the data that the report was made from" + ("" if self._by_source else ", and its id_column")
+            raise InputError(f"{correction}, which is no labelled row of the data. {remedy}.")
+        for column in ("text", "text_pair"):
+            if column in identity and column in self._texts[rows[0][0]]:
+                fitting = [row for row in rows if self._fits(correction, column, row)]
+                if not fitting and correction.value:
+                    name, index = rows[0]
+                    raise InputError(
+                        f"{correction}, but the {column} there is {self._texts[name][column][index][:60]!r} and not "
+                        f"{identity[column][:60]!r}. If the data has changed, make a new report, or remove that row."
+                    )
+                if not fitting:
+                    return []
+                rows = fitting
+        return rows
+
+    def _fits(self, correction: Correction, column: str, row: Row) -> bool:
+        """Whether the text that the correction shows can be that row's."""
+        texts = self._texts[row[0]][column]
+        if self._by_source:
+            return correction.fits(column, texts[row[1]])
+        # A trainer's report shows decoded tokens, which need not be the text. They must not be another row's.
+        shown = normalize_name(correction.identity[column])
+        if not shown or not correction.value or normalize_name(texts[row[1]]).startswith(shown):
+            return True
+        if (row[0], column) not in self._plain_texts:
+            self._plain_texts[row[0], column] = set(map(normalize_name, texts))
+        return shown not in self._plain_texts[row[0], column]
+
+    def _names_from_tables(self, matches: list[tuple[Correction, Row]], labels: LabelColumn) -> dict[str, int]:
+        """Infer the names of bare class ids from the labels that the tables show for the same rows."""
+        pairs = Counter(
+            (correction.shown_label, self._original_labels[name][index])
+            for correction, (name, index) in matches
+            if correction.shown_label and isinstance(self._original_labels[name][index], int)
+        )
+        names: dict[str, int] = {}
+        for (shown, stored), _ in pairs.most_common():
+            with suppress(InputError):
+                labels.parse(shown)
+                continue
+            if isinstance(stored, int) and stored not in names.values():
+                names.setdefault(shown, stored)
+        return names
+
+    def _decide(self, correction: Correction, row: Row) -> None:
+        """Record what the correction does to the row. An error's message continues `str(correction)`."""
+        name, index = row
+        key = self._keys[name][index]
+        original = self._original_labels[name][index]
+        earlier = self._decided.get(key)
+        current = earlier.label if earlier else original
+        shown = correction.shown_label if self._labels.problem else ""
+        is_as_shown = not shown or self._labels.matches(shown, current) or self._labels.matches(shown, original)
+        if not is_as_shown and not self._by_source and not (self._id_column and name == "train"):
+            raise InputError(
+                f"from the label {shown!r}, but that row's label is {original!r}. An id is a row's position, so "
+                "use the data that the report was made from, without sorting it or applying these corrections twice."
+            )
+        if not correction.value and (is_as_shown or not self._by_source):
+            return
+        if correction.value not in ("", KEEP, DROP):
+            label = self._labels.parse(correction.value)
+        elif not shown or correction.value == DROP or self._labels.matches(shown, current):
+            label = current
+        else:  # The person saw another label, as after a round of corrections that is not given again.
+            label = original if is_as_shown else self._labels.parse(shown)
+        decision = _Decision(correction, label, dropped=correction.value == DROP)
+        if (
+            earlier
+            and earlier.correction.table == correction.table
+            and (earlier.label, earlier.dropped) != (label, decision.dropped)
+        ):
+            other = earlier.correction
+            raise InputError(f"to {correction.value!r}, and {other.origin} to {other.value!r}. Keep one.")
+        self._decided[key] = decision
+
+    def _corrected(self, name: str, split: datasets.Dataset, quiet: bool) -> datasets.Dataset:
+        labels = self._labels.values(split)
+        marks = _columns(split, [REVIEWED]).get(REVIEWED, [None] * len(split))
+        kept = [True] * len(split)
+        counts: Counter[str] = Counter()
+        for index, key in enumerate(self._row_keys(name, split)):
+            decision = self._decided.get(key)
+            if decision and decision.dropped:
+                kept[index] = False
+                counts["dropped"] += 1
+            elif decision and decision.label != labels[index]:
+                labels[index] = decision.label
+                marks[index] = "changed"
+                counts["relabelled"] += 1
+            elif decision:
+                marks[index] = marks[index] or "kept"
+                counts["kept"] += 1
+        if kept and not any(kept):
+            raise InputError(f"The corrections drop every {name} row. Keep some.")
+        if counts and not quiet:
+            summary = ", ".join(f"{counts[kind]:,} {kind}" for kind in ("relabelled", "dropped", "kept"))
+            say(f"Corrected {name} rows: {summary}")
+
+        rows = split.with_format("arrow")[:]
+        columns = dict(zip(rows.column_names, rows.columns))
+        features = split.features.copy()
+        if counts["relabelled"] and self._labels.name:
+            columns[self._labels.name] = pa.array(labels, rows[self._labels.name].type)
+        if "text" in columns:  # Where every column is a tensor, a collator might choke on one that is not.
+            columns[REVIEWED] = pa.array(marks, pa.string())
+            features[REVIEWED] = datasets.Value("string")
+        info = datasets.DatasetInfo(features=features)
+        result = datasets.Dataset(pa.table(columns).filter(kept), info=info, fingerprint=uuid.uuid4().hex)
+        if split.format["type"]:
+            form = split.format
+            result.set_format(form["type"], form["columns"], form["output_all_columns"], **form["format_kwargs"])
+        return result
+
+
+def _columns(split: datasets.Dataset, names: list[str]) -> dict[str, list]:
+    """Return those of the columns that the split has, whatever its format."""
+    present = [name for name in names if name in split.column_names]
+    return split.with_format("arrow", columns=present)[:].select(present).to_pydict() if present else {}

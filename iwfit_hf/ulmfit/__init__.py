@@ -1,0 +1,1 @@
+"""`iwfit ulmfit`: the three stages of Howard and Ruder (2018)."""

@@ -1,0 +1,184 @@
+"""Workarounds that replace an attribute temporarily, or that depend on a library's private names.
+
+They are kept together, each with its reason, so that there is one file to check when a library is upgraded.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import chain
+
+import torch
+from accelerate.state import AcceleratorState
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
+from transformers.integrations import deepspeed
+from transformers.trainer_pt_utils import BatchRebalanceSampler
+from transformers.trainer_utils import PredictionOutput, has_length
+
+
+@contextmanager
+def replaced(owner: object, **values: object) -> Iterator[None]:
+    """Set attributes of `owner` temporarily. Use it where a library has no argument for them."""
+    originals = {name: getattr(owner, name) for name in values}
+    methods = {name for name in values if name not in vars(owner) and callable(getattr(type(owner), name, None))}
+    for name, value in values.items():
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        for name, original in originals.items():
+            if name in methods:  # restoring a bound method would leave it behind as an attribute of the instance
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def predicting_in_order(args: TrainingArguments) -> AbstractContextManager:
+    """Make `Trainer.predict` return all rows in the data set's order, as a list of batches.
+
+    By default it follows the training's sampling strategy, and copies all earlier batches to append each new one.
+    """
+    return replaced(
+        args,
+        train_sampling_strategy="sequential",
+        dataloader_drop_last=False,
+        prediction_loss_only=False,
+        eval_do_concat_batches=False,
+        batch_eval_metrics=False,
+    )
+
+
+def predict_with_step(trainer: Trainer, dataset: object, prediction_step: Callable) -> PredictionOutput:
+    """Run Trainer's prediction loop in the data set's order, with `prediction_step` and without the user's metrics."""
+    with (
+        predicting_in_order(trainer.args),
+        replaced(trainer, prediction_step=prediction_step, compute_metrics=None, preprocess_logits_for_metrics=None),
+    ):
+        return Trainer.predict(trainer, dataset)  # a subclass's own may need more arguments, or generate
+
+
+def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:
+    """Return the tokenizer that Trainer saves: its `processing_class`, or else the collator's."""
+    if trainer.processing_class is not None:
+        return trainer.processing_class
+    return getattr(trainer.data_collator, "tokenizer", None)
+
+
+@contextmanager
+def precision_kept(model: nn.Module) -> Iterator[None]:
+    """On exit, undo the cast of `bf16_full_eval` or `fp16_full_eval`, which Trainer would leave in place.
+
+    The original values are kept on the CPU until then.
+    """
+
+    def named_tensors() -> Iterator[tuple[str, Tensor]]:
+        return chain(model.named_parameters(), model.named_buffers(remove_duplicate=False))
+
+    originals = {name: tensor.detach().cpu() for name, tensor in named_tensors()}
+    device = next(model.parameters()).device
+    try:
+        yield
+    finally:
+        if next(model.parameters()).device != device:  # Trainer had kept it off a device where it may not fit in full
+            model.to(device)
+        for name, tensor in named_tensors():
+            if name in originals and tensor.dtype != originals[name].dtype:
+                tensor.data = originals[name].to(tensor.device)
+
+
+@contextmanager
+def running_statistics_kept(model: nn.Module) -> Iterator[None]:
+    """Within this context, a forward pass in training mode does not update batch norm's running statistics."""
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):  # noqa: SLF001
+                stack.enter_context(replaced(module, track_running_stats=False))
+        yield
+
+
+@contextmanager
+def sparse_embedding_gradients(embeddings: Sequence[nn.Module]) -> Iterator[None]:
+    """Add only the looked-up rows to an embedding's existing gradient, which stays dense.
+
+    On a CPU, building a second dense gradient takes longer than a small model's pass. A user's hook expects one.
+    """
+    with ExitStack() as stack:
+        for module in embeddings:
+            if type(module) is not nn.Embedding or module.scale_grad_by_freq:
+                continue
+            weight = module.weight
+            if weight.is_cpu and weight.is_leaf and weight.grad is not None and not weight._backward_hooks:  # noqa: SLF001
+                stack.enter_context(replaced(module, sparse=True))
+        yield
+
+
+@torch.no_grad()
+def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
+    """Multiply the gradients in place. A public `mul_` would launch one kernel for each parameter."""
+    groups = defaultdict(list)
+    for parameter in parameters:
+        if parameter.grad is not None:
+            groups[parameter.grad.device, parameter.grad.dtype].append(parameter.grad)
+    for (device, dtype), gradients in groups.items():
+        torch._foreach_mul_(gradients, factor.to(device, torch.promote_types(dtype, torch.float32)))
+
+
+def has_reentrant_checkpointing(model: nn.Module) -> bool:
+    """Whether gradient checkpointing uses `use_reentrant=True`. Transformers keeps that only in a private partial."""
+    for module in model.modules():
+        if vars(module).get("gradient_checkpointing"):
+            function = vars(module).get("_gradient_checkpointing_func")
+            return getattr(function, "keywords", {}).get("use_reentrant", True)
+    return False
+
+
+def allow_ddp_after_evaluation(trainer: Trainer) -> None:
+    """Unprepare a model that Accelerate prepared for evaluation only, since it would never add DDP to it."""
+    modules = list(trainer.model_wrapped.modules())
+    is_prepared = any(getattr(module, "_is_accelerate_prepared", False) for module in modules)
+    if is_prepared and not any(isinstance(module, DistributedDataParallel) for module in modules):
+        unprepare(trainer.model)
+        trainer.model_wrapped = trainer.model
+
+
+def unprepare(model: nn.Module) -> None:
+    """Undo `Accelerator.prepare`, which acts only once. A later training would lack DDP and mixed precision."""
+    extract_model_from_parallel(model, keep_fp32_wrapper=False)
+    model._is_accelerate_prepared = False  # type: ignore[assignment]  # noqa: SLF001
+
+
+def zero3_init_disabled() -> AbstractContextManager:
+    """Within this context, ZeRO-3 does not shard models as they are built, so that a job can still resize the head."""
+    return replaced(deepspeed, _hf_deepspeed_config_weak_ref=None)
+
+
+def forget_deepspeed_plugin() -> None:
+    """Reset Accelerate's state, since it refuses a second trainer's DeepSpeed plugin while it has the first one's."""
+    AcceleratorState._reset_state()  # noqa: SLF001 (as Trainer does between the trials of a search)
+
+
+class MarkingRebalanceSampler(BatchRebalanceSampler):
+    """The sampler of `batch_rebalance`, with the fillers of a short last step marked: a repeat of row n is ~n."""
+
+    def __init__(self, sampler: BatchRebalanceSampler) -> None:
+        self.__dict__.update(vars(sampler))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.rows_left = len(self.lengths)
+        return super().__iter__()
+
+    def _assign(self, indices: list[int], lengths: list[int]) -> list:
+        num_real = self.rows_left
+        self.rows_left -= len(indices)
+        fillers = [~index for index in indices[num_real:]]
+        return super()._assign([*indices[:num_real], *fillers], lengths)
+
+
+def steps_per_epoch(args: TrainingArguments, loader: DataLoader) -> int | None:
+    """Return the number of optimizer steps in an epoch, or None for a stream of unknown length."""
+    return math.ceil(len(loader) / args.gradient_accumulation_steps) if has_length(loader) else None

@@ -1,0 +1,1 @@
+from tests.jobs.conftest import files, sample  # noqa: F401
