@@ -1,9 +1,6 @@
 """Real processes against one process with the whole batch."""
 
-import os
 import signal
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,7 +8,7 @@ import torch
 from iwfit_hf import LossHistory
 
 from tests import distributed_worker as worker
-from tests.launching import ENVIRONMENT, launch
+from tests.launching import launch, python
 from tests.tiny import assert_same_run, fit, skipping_as_for_a_wide_model
 
 pytestmark = pytest.mark.slow
@@ -61,8 +58,7 @@ def test_two_machines_equal_one_process(tmp_path):
 
 
 def test_a_killed_run_resumes_from_its_last_complete_checkpoint(tmp_path):
-    killed = subprocess.run([sys.executable, worker.__file__, tmp_path, "killed"], env=os.environ | ENVIRONMENT)
-    assert killed.returncode == -signal.SIGKILL
+    python(worker.__file__, tmp_path, "killed", exit_code=-signal.SIGKILL)
     assert (tmp_path / "checkpoint-6/model.safetensors").exists()
     with skipping_as_for_a_wide_model():  # as the killed process did, so that dropout falls alike
         resumed = worker.with_dropout(tmp_path, resume=True, warns="checkpoint-6 was not written to its end")

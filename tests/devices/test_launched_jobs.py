@@ -1,10 +1,6 @@
 """A whole job under each of the shipped Accelerate configs, against one plain process with the whole batch."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pandas as pd
@@ -16,7 +12,7 @@ from iwfit_hf import LSTMConfig, LSTMForSequenceClassification, train_word_token
 from iwfit_hf.data.synthetic import write_sample
 
 from tests.commands import run, served_accuracy
-from tests.launching import ENVIRONMENT, ROOT
+from tests.launching import ROOT, launch
 from tests.tiny import bert
 
 pytestmark = pytest.mark.sharded
@@ -31,19 +27,13 @@ MODELS = {
 }
 
 
-def launch(config, folder):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "accelerate.commands.launch"]
-    command += ["--config_file", ROOT / f"examples/accelerate_configs/{config}.yaml"]
-    command += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+def launch_job(config, folder):
     if config == "ddp":  # which Accelerate runs on CPUs as it is
-        command += [ROOT / "examples/run_iwfit.py", "--use_cpu"]
+        command = [ROOT / "examples/run_iwfit.py", "--use_cpu"]
     else:
-        command += [ROOT / "tests/devices/job_worker.py", folder]
+        command = [ROOT / "tests/devices/job_worker.py", folder]
     command += [*FLAGS.split(), "--per_device_train_batch_size", "16", "--output_dir", "out"]
-    subprocess.run(command, env=os.environ | ENVIRONMENT, check=True, timeout=900)
+    launch(*command, config=ROOT / f"examples/accelerate_configs/{config}.yaml")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +50,7 @@ def test_a_job_runs_from_the_source_to_a_folder_that_pipeline_opens(config, mode
     tokenizer.save_pretrained("start")
     MODELS[model](len(tokenizer)).save_pretrained("start")
 
-    launch(config, tmp_path)
+    launch_job(config, tmp_path)
     found = json.loads(Path("out/all_results.json").read_text())
     expected = run(f"train {FLAGS}", "plain")
     assert served_accuracy() == found["test_accuracy"]

@@ -1,9 +1,5 @@
 """FSDP2 and ZeRO's three stages, in two processes on CPUs, against one plain process with the whole batch."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -12,32 +8,15 @@ from iwfit_hf import FineTuningConfig
 from tests.devices import cases
 from tests.devices import sharded_worker as worker
 from tests.devices.support import assert_same_outcome, outcome, result_of
-from tests.launching import ENVIRONMENT
+from tests.launching import launch
 
 pytestmark = pytest.mark.sharded
-
-
-def launch(folder, *names):
-    """The processes meet through a file in the folder, so the port is never opened."""
-    shared = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", worker.__spec__.name, folder, *names],
-            env=os.environ | ENVIRONMENT | shared | {"RANK": rank, "LOCAL_RANK": rank},
-        )
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(timeout=1800) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    launch(folder)
+    launch(worker.__file__, folder)
     return folder
 
 

@@ -1,9 +1,5 @@
 """The code for accelerators, run on a stand-in device, against the CPU."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -12,7 +8,7 @@ from iwfit_hf import FineTuningConfig
 from tests.devices import cases
 from tests.devices import standin_worker as worker
 from tests.devices.support import assert_same_outcome, copied_parameters, outcome, result_of
-from tests.launching import ENVIRONMENT
+from tests.launching import python
 from tests.tiny import bert, make
 
 pytestmark = pytest.mark.slow
@@ -21,7 +17,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("standin")
-    subprocess.run([sys.executable, "-m", worker.__spec__.name, folder], env=os.environ | ENVIRONMENT, check=True)
+    python("-m", worker.__name__, folder)
     return torch.load(folder / "results.pt")
 
 
