@@ -32,7 +32,10 @@ class FineTuningConfig:
             lower it back.
         gradual_unfreezing: Train only the top layer group at first, and unfreeze the others from the top down.
         layer_groups: The groups from bottom to top, each a module name or a list of them. `*` matches anything.
-        freeze: Keep the `"embedding"`, or the whole `"encoder"` with it, fixed for the run.
+        freeze: Keep the `"embedding"`, the whole `"encoder"` with it, or the embedding and this number of lower layers
+            fixed for the run. 0 freezes nothing. With a number, BERT and RoBERTa run those layers once for each row.
+        bf16_steps: Run the layers of a BERT or RoBERTa in bfloat16 in training steps. Unlike with the argument `bf16`,
+            evaluation and prediction stay in float32.
         average_parameters: Evaluate and save a moving average of the parameters, and end training with it.
         skip_padding: Do no work on padding, in training and in evaluation, wherever that leaves the result unchanged.
         adversarial: Run each row a second time, with its embeddings moved by this fraction of their norm in the
@@ -53,7 +56,8 @@ class FineTuningConfig:
     slanted_triangular: bool = False
     gradual_unfreezing: bool = False
     layer_groups: Sequence[str | Sequence[str]] | None = None
-    freeze: str | None = None
+    freeze: str | int | None = None
+    bf16_steps: bool = False
     average_parameters: bool = False
     skip_padding: bool = True
     adversarial: float = 0.0
@@ -69,8 +73,12 @@ class FineTuningConfig:
         easing = self.adversarial_easing
         if not (isinstance(easing, Real) and 0 <= float(easing) < math.inf):
             raise InputError(f"adversarial_easing={easing!r} must be a power of at least 0, such as 2.")
-        if self.freeze not in (None, "embedding", "encoder"):
-            raise InputError(f'freeze={self.freeze!r} is unknown. Choose "embedding", "encoder" or None.')
+        if str(self.freeze).isdecimal():  # a flag gives the number as text
+            self.freeze = int(str(self.freeze)) or None
+        elif self.freeze not in (None, "embedding", "encoder"):
+            raise InputError(
+                f'freeze={self.freeze!r} is unknown. Choose "embedding", "encoder", a number of layers or None.'
+            )
         groups = self.layer_groups
         if groups is not None and not _is_list_of_groups(groups):
             raise InputError(

@@ -22,6 +22,7 @@ _GROUP_PATTERNS = {
     "iwfit_textcnn": [r"embedding\.", r"convs\."],
     "iwfit_awd_lstm": [r"embedding\.", r"layers\.(\d+)\."],
     "bert": _BERT,
+    "camembert": _BERT,
     "roberta": _BERT,
     "xlm-roberta": _BERT,
     "distilbert": [r"embeddings\.", r"transformer\.layer\.(\d+)\."],
@@ -143,7 +144,25 @@ def find_layer_groups(model: nn.Module, layer_groups: Sequence[str | Sequence[st
     return LayerGroups(trainable, [[parameters[name] for name in group] for group in trainable])
 
 
-def _parameters_to_freeze(model: PreTrainedModel, part: str) -> Iterator[nn.Parameter]:
+def _lower_parameters(model: PreTrainedModel, num_layers: int) -> list[nn.Parameter]:
+    """Return the parameters of the embeddings and of the first `num_layers` layers."""
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    if model_type not in _GROUP_PATTERNS:
+        raise InputError(
+            f"freeze={num_layers} counts layers, which are known for {listing(_GROUP_PATTERNS)}, and not for "
+            f"{type(model).__name__}. Set requires_grad=False on the parameters yourself."
+        )
+    parameters = dict(model.named_parameters())
+    *groups, _head = _default_groups(model, list(parameters))
+    if num_layers >= len(groups):
+        raise InputError(f"freeze={num_layers} is more than the model's {len(groups) - 1} layers. Freeze fewer.")
+    return [parameters[name] for group in groups[: 1 + num_layers] for name in group]
+
+
+def _parameters_to_freeze(model: PreTrainedModel, part: str | int) -> Iterator[nn.Parameter]:
+    if isinstance(part, int):
+        yield from _lower_parameters(model, part)
+        return
     base_model = getattr(model, "base_model", model)
     if base_model is model:
         raise InputError(
@@ -163,8 +182,8 @@ def _parameters_to_freeze(model: PreTrainedModel, part: str) -> Iterator[nn.Para
 
 
 @contextmanager
-def frozen(model: nn.Module, part: str | None) -> Iterator[None]:
-    """Freeze the `"embedding"`, the `"encoder"` or nothing. On exit, restore every parameter's `requires_grad`."""
+def frozen(model: nn.Module, part: str | int | None) -> Iterator[None]:
+    """Freeze what `FineTuningConfig.freeze` names. On exit, restore every parameter's `requires_grad`."""
     was_trainable = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
         if part:

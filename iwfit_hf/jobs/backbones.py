@@ -24,6 +24,7 @@ from transformers import (
 from transformers.utils import is_peft_available
 
 from ..finetuning.config import is_word_model
+from ..finetuning.mean_pooling import freeze_mean_layer, reads_mean
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
 from ..models import LSTMConfig, TextCNNConfig
@@ -44,6 +45,10 @@ class Backbone:
     uses_adam: bool = False  # with L2 in the gradient, as in the paper, rather than AdamW
 
 
+class NotDownloaded(InputError):
+    """A name is no folder, and the Hub did not give a model for it."""
+
+
 @contextmanager
 def _loading(name: str | Path) -> Iterator[None]:
     """Turn a loader's errors into an `InputError`, and hide its report on a new head unless --log_level asks."""
@@ -59,7 +64,7 @@ def _loading(name: str | Path) -> Iterator[None]:
             raise
         if Path(name).is_dir():
             raise InputError(f"The model in {name} cannot be loaded. {error}") from error
-        raise InputError(
+        raise NotDownloaded(
             f"{name} is no model folder, and did not load from the Hub. Check the name. {error}"
         ) from error
     finally:
@@ -138,19 +143,20 @@ def new_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrai
         raise InputError(f"{config.name_or_path} cannot classify texts. Choose another model. {cause}") from error
 
 
-def _max_positions(config: PreTrainedConfig, pad_token_id: int | None, trust_remote_code: bool) -> int:
+def _padding_position(model: PreTrainedModel) -> int | None:
+    """Return the position that a model such as RoBERTa gives to padding. The tokens' positions start after it."""
+    modules = [module for name, module in model.named_modules() if name.endswith(".position_embeddings")]
+    return getattr(modules[0], "padding_idx", None) if modules else None
+
+
+def _max_positions(config: PreTrainedConfig, trust_remote_code: bool) -> int:
     """Return the number of tokens that the model can read."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if not limit or limit < 0:  # XLNet has no limit, and says -1
         return 10**9
-    config = copy.deepcopy(config)
-    config.get_text_config().pad_token_id = pad_token_id
     with torch.device("meta"):
-        model = new_classifier(config, trust_remote_code)
-    for name, module in model.named_modules():
-        if name.endswith(".position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            return limit - module.padding_idx - 1  # as in RoBERTa, positions start after the one for padding
-    return limit
+        padding_position = _padding_position(new_classifier(copy.deepcopy(config), trust_remote_code))
+    return limit if padding_position is None else limit - padding_position - 1
 
 
 def _split_special_pieces(tokenizer: PreTrainedTokenizerBase) -> None:
@@ -184,7 +190,7 @@ def load_tokenizer(
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     if tokenizer.pad_token is None:
         raise InputError(f"The tokenizer of {name} has no token to pad with. Set its pad_token, and save it again.")
-    positions = _max_positions(config, tokenizer.pad_token_id, trust_remote_code)
+    positions = _max_positions(config, trust_remote_code)
     if max_length and max_length > positions:
         raise InputError(f"--max_seq_length {max_length} is more than {name} can read. Use at most {positions}.")
     tokenizer.model_max_length = max_length or min(tokenizer.model_max_length, positions)
@@ -214,6 +220,9 @@ def load_model(auto_class: type[Any], name: str | Path, trust_remote_code: bool)
 
 def load_classifier(name: str | Path, tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool) -> PreTrainedModel:
     model = load_model(AutoModelForSequenceClassification, name, trust_remote_code)
-    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    if _padding_position(model) is None:  # or else another id would shift the saved model's positions
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # a decoder finds a row's end by it
+    if reads_mean(model.config):
+        freeze_mean_layer(model)
     rescale(model, Scale())  # a checkpoint, or an early stage, may have standard units
     return model
