@@ -29,6 +29,7 @@ nav:
       - api.md
   - Project:
       - results.md
+      - papers.md
       - departures.md
       - contributing.md
 

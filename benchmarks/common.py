@@ -92,6 +92,16 @@ def save(name: str, results: dict) -> None:
     (RESULTS / f"{name}.json").write_text(text + "\n")
 
 
+def saved(name: str) -> dict:
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def grid(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Format a Markdown table for the docs."""
+    head, *body = ("| " + " | ".join(row) + " |" for row in [header, *rows])
+    return "\n".join([head, "|" + "---|" * len(header), *body])
+
+
 def record(benchmark: str, name: str, key: str, value: dict) -> None:
     """Add one result to a benchmark's file, which several processes may be filling at once."""
     path = RESULTS / f"{benchmark}.json"

@@ -2,15 +2,18 @@
 
     python benchmarks/kept_runs.py keep|restore NAME FOLDER
 
-NAME is `small`, `years`, `regime`, `sgd`, or a comparison within a study, such as `recipe/imdb-cnn`.
+NAME is a study, such as `years`, or a comparison within one, such as `recipe/imdb-cnn`.
 A study is one JSON object that maps each file's path to its content, one file a line.
 """
 
 import argparse
 import json
+import tempfile
 from pathlib import Path
 
-RESULTS = Path(__file__).parent / "results"
+from iwfit_hf.compare.summary import summarize
+
+from common import RESULTS
 
 
 def _study(name: str) -> tuple[Path, dict[str, dict]]:
@@ -44,6 +47,12 @@ def restore(name: str, folder: Path) -> None:
     for key, content in _study(name)[1].items():
         if key.startswith(f"{name}/"):
             (folder / key.removeprefix(f"{name}/")).write_text(json.dumps(content) + "\n")
+
+
+def summary(name: str) -> dict:
+    with tempfile.TemporaryDirectory() as scratch:
+        restore(name, Path(scratch))
+        return summarize(Path(scratch))
 
 
 if __name__ == "__main__":

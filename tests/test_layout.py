@@ -12,20 +12,24 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    {"messages", "tensors", "epochs", "files", "workarounds"},
-    {"history", "tasks", "rows", "data", "models", "padding"},
-    {"finetuning", "weighting"},
-    {"step", "card", "hub"},
-    {"report", "trainer", "sft"},
+    {"utils"},
+    {"step.tasks", "data", "models"},
+    {"history", "padding"},
+    {"weighting"},
+    {"finetuning", "evaluation"},
+    {"step", "hub"},
+    {"trainer"},
+    {"sft", "report"},
     {"jobs"},
-    {"comparison"},
+    {"ulmfit", "compare"},
     {"cli"},
     {"__init__", "__main__"},
 ]
 
 
 def part(module):
-    return module.split(".")[1]
+    """The tasks' losses are a part of their own, since the rules and the history need them as well as the step."""
+    return "step.tasks" if module.startswith("iwfit_hf.step.tasks") else module.split(".")[1]
 
 
 def imports():
@@ -39,11 +43,14 @@ def imports():
 
 
 def test_imports_run_one_way():
-    level, needs = {name: number for number, names in enumerate(LAYERS) for name in names}, defaultdict(set)
-    for module, imported in imports():
-        if imported.startswith("iwfit_hf.") and part(imported) != part(module):
-            assert level[part(imported)] <= level[part(module)], f"{module} imports {imported}"
-            needs[part(module)].add(part(imported))
+    level = {name: number for number, names in enumerate(LAYERS) for name in names}
+    inner = [(module, imported) for module, imported in imports() if imported.startswith("iwfit_hf.")]
+    across = [(module, imported) for module, imported in inner if part(module) != part(imported)]
+    assert [pair for pair in across if level[part(pair[1])] > level[part(pair[0])]] == []
+
+    needs = defaultdict(set)
+    for module, imported in across:
+        needs[part(module)].add(part(imported))
     assert {"step", "history"} <= needs["trainer"]
     graphlib.TopologicalSorter(needs).prepare()  # which raises on a cycle within a layer
 
