@@ -7,8 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..utils.messages import InputError, suggestion
-from . import limits
-from .options import LABEL_NAMES, TEXT_NAMES, ReadOptions, as_names, normalize_name
+from .options import LABEL_NAMES, MAX_TEXT_CHARACTERS, TEXT_NAMES, ReadOptions, as_names, normalize_name
 from .spelling import ERROR_CELL, label_key
 from .tables import SourceTable, as_text
 
@@ -143,10 +142,10 @@ def read_texts(table: SourceTable, names: list[str]) -> pa.ChunkedArray:
         texts = pc.binary_join_element_wise(*(column.cast(pa.string()).fill_null("") for column in columns), "\n")
     if len(columns) > 1 or table.unstripped:
         texts = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, "\r\n?", "\n"))
-    too_long = pc.index(pc.greater(pc.utf8_length(texts), limits.TEXT_CHARACTERS), True).as_py()
+    too_long = pc.index(pc.greater(pc.utf8_length(texts), MAX_TEXT_CHARACTERS), True).as_py()
     if too_long >= 0:
         raise InputError(
-            f"Row {table.numbers[too_long]} of {table.file} has a text of over {limits.TEXT_CHARACTERS:,} characters. "
+            f"Row {table.numbers[too_long]} of {table.file} has a text of over {MAX_TEXT_CHARACTERS:,} characters. "
             "Shorten it, or look for a quote that is never closed."
         )
     return texts

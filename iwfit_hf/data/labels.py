@@ -1,4 +1,4 @@
-"""Encodes a source's labels as one list of classes, and each row's class id, list of ids or score."""
+"""The three problem types, and how a source's cells become labels: a class id, a list of ids or a score."""
 
 import ast
 import json
@@ -8,22 +8,58 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
+import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from datasets.features.features import FeatureType
+from transformers import PreTrainedConfig
 
 from ..utils.messages import InputError, listing, say
-from . import limits
 from .columns import match_column, resolve_column
-from .options import ReadOptions
-from .problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from .options import MAX_CLASSES, ReadOptions
 from .spelling import MISSING_NUMBER, ZERO_PADDED, as_number, label_key, name_classes, sort_labels
 from .tables import SourceTable, text_array
+
+SINGLE_LABEL = "single_label_classification"
+MULTI_LABEL = "multi_label_classification"
+REGRESSION = "regression"
+PROBLEM_DESCRIPTIONS = {
+    SINGLE_LABEL: "one class a row",
+    MULTI_LABEL: "several labels a row",
+    REGRESSION: "numeric scores",
+}
 
 MAX_STAR_VALUES = 11  # from 0 to 5 in half steps
 MAX_GRADE_VALUES = 21  # from 0 to 20 in whole steps
 _CLASS_COLUMN_NAME = re.compile(r"(?i:class|categor|intent|topic|code)|(^|[\W_])(?i:id)$|[a-z]I[Dd]$")
 _SCORE_COLUMN_NAME = re.compile(r"(?i)score|rating|point|price|amount|percent|similarity|(^|[\W_])age$")
+
+
+def label_feature(problem: str, names: list[str]) -> FeatureType:
+    """Return the `datasets` feature of a `label` column."""
+    if problem == REGRESSION:
+        return datasets.Value("float64")
+    classes = datasets.ClassLabel(names=names)
+    return classes if problem == SINGLE_LABEL else datasets.List(classes)
+
+
+def dataset_problem_type(split: datasets.Dataset) -> str:
+    """Return the problem type of a split, from its `label` feature."""
+    label = split.features["label"]
+    if hasattr(label, "names"):
+        return SINGLE_LABEL
+    return MULTI_LABEL if hasattr(label, "feature") else REGRESSION
+
+
+def model_problem_type(config: PreTrainedConfig) -> str:
+    return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE_LABEL)
+
+
+def label_names(split: datasets.Dataset) -> list[str]:
+    """Return one name for each output that a model needs."""
+    label = split.features["label"]
+    return list(getattr(getattr(label, "feature", label), "names", ["score"]))
 
 
 def as_score(cell: str) -> float | None:
@@ -228,10 +264,8 @@ def encode_labels(rows: pa.Table, declared: list[str], options: ReadOptions, gue
                 )
         return EncodedLabels(REGRESSION, [], pa.array(scores, pa.float64()).take(cell_indices))
 
-    if len(counts) > limits.CLASSES:
-        raise InputError(
-            f"{subject} has {len(counts):,} values, and the limit is {limits.CLASSES:,} classes. {remedy}"
-        )
+    if len(counts) > MAX_CLASSES:
+        raise InputError(f"{subject} has {len(counts):,} values, and the limit is {MAX_CLASSES:,} classes. {remedy}")
     names, ids = _number_classes(counts, declared)
     ids_by_cell = {
         cell: sorted({ids[label] for label in labels if label in ids}) for cell, labels in labels_by_cell.items()

@@ -1,6 +1,5 @@
 """Loads any source as a `DatasetDict` of texts and labels."""
 
-import os
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,11 +12,21 @@ import pyarrow.compute as pc
 
 from ..utils.messages import InputError, listing, say, warn
 from .columns import fill_columns_from, find_label_columns, find_text_columns, has_text, read_texts, resolve_column
-from .labels import as_score, encode_labels, label_columns_of, read_label_cells
+from .labels import (
+    PROBLEM_DESCRIPTIONS,
+    REGRESSION,
+    SINGLE_LABEL,
+    as_score,
+    dataset_problem_type,
+    encode_labels,
+    label_columns_of,
+    label_feature,
+    label_names,
+    read_label_cells,
+)
 from .options import ReadOptions, normalize_name, unique_name
-from .problems import PROBLEM_DESCRIPTIONS, REGRESSION, SINGLE_LABEL, dataset_problem_type, label_feature, label_names
 from .repeats import text_keys, warn_of_conflicting_labels, warn_of_overlap
-from .sources import TablesBySplit, read_source
+from .sources import Source, TablesBySplit, read_source, source_name
 from .tables import SourceTable, as_dataset, stack
 
 _STANDARD_COLUMNS = ["text", "text_pair", "label", "weight", "source_file", "source_row"]
@@ -32,7 +41,7 @@ class TextData:
 
 
 def load_text_dataset(
-    source: str | os.PathLike,
+    source: Source,
     text_column: str | Sequence[str] | None = None,
     label_column: str | list[str] | None = None,
     *,
@@ -44,14 +53,15 @@ def load_text_dataset(
     sheet: str | None = None,
     config_name: str | None = None,
 ) -> datasets.DatasetDict:
-    """Read a file, a folder or a Hub data set for text classification, printing each guess that it makes.
+    """Read a file, a folder, a `DataFrame` or a Hub data set for text classification, printing each guess.
 
     Every split has `text`, `label` (a `ClassLabel`), `source_file` and `source_row`, and the source's other columns.
     A single file is all `train`. Rows without a text or a label are counted and left out. If any row has several
     labels, `label` is a `List` of the `ClassLabel`.
 
     Args:
-        source: A file, a folder, or the id of a Hub data set.
+        source: A file, a folder, a pandas `DataFrame`, the id of a Hub data set, or a mapping from `train`,
+            `validation` and `test` to files or frames. A frame's `source_row` is its position, counted from 1.
         text_column: A name, a position counted from 1, or a dotted path into JSON. Several columns are joined.
         label_column: The same. Several columns each hold a label, or zeros and ones for the label that they name.
         text_pair_column: The second text of a pair, returned as `text_pair`.
@@ -89,31 +99,32 @@ def load_text_dataset(
 
 
 def load_text_data(
-    source: str | os.PathLike, options: ReadOptions, fallback: ReadOptions | None = None, guess_scores: bool = True
+    source: Source, options: ReadOptions, fallback: ReadOptions | None = None, guess_scores: bool = True
 ) -> TextData:
     """Read a source to train on.
 
     Columns that `options` does not set are those of `fallback`, if they exist. With `guess_scores`, a column of
     numbers may be read as scores for a regression.
     """
+    origin = source_name(source)
     tables = read_source(source, options)
     if len(tables) == 1 and not options.split_column:
         tables = {"train": tables.popitem()[1]}
     if not any(len(table.data) for table in tables.get("train", [])):
-        raise InputError(f"{source} has no training rows, only {listing(tables)}. Add some, or name a file train.*.")
+        raise InputError(f"{origin} has no training rows, only {listing(tables)}. Add some, or name a file train.*.")
     options = fill_columns_from(tables["train"][0], options, fallback)
-    data = _build_text_data(source, tables, "train", options, guess_scores)
+    data = _build_text_data(origin, tables, "train", options, guess_scores)
     train = data.splits["train"]
     has_split_column = "split" in map(normalize_name, train.column_names)
     if has_split_column and guess_scores and not options.split_column and len(tables) == 1:
-        say(f"{source}: the column 'split' is not used. {options.flag('split_column')} split would take its splits.")
+        say(f"{origin}: the column 'split' is not used. {options.flag('split_column')} split would take its splits.")
     if dataset_problem_type(train) != REGRESSION:
         names = label_names(train)
         ids = train.with_format("arrow", columns=["label"])[:]["label"]
         sizes = np.bincount(
             ids if dataset_problem_type(train) == SINGLE_LABEL else pc.list_flatten(ids), minlength=len(names)
         )
-        say(f"{source}: training rows by class: {listing(f'{name!r} {size:,}' for name, size in zip(names, sizes))}")
+        say(f"{origin}: training rows by class: {listing(f'{name!r} {size:,}' for name, size in zip(names, sizes))}")
         rare = (sizes == 1).sum()
         if guess_scores and rare > max(len(names) / 2, 20):
             warn(f"{rare:,} of the {len(names):,} classes have one row. Write scores as plain numbers, without units.")
@@ -121,20 +132,22 @@ def load_text_data(
     return data
 
 
-def load_test_rows(source: str | os.PathLike, options: ReadOptions, fallback: ReadOptions) -> datasets.Dataset:
+def load_test_rows(source: Source, options: ReadOptions, fallback: ReadOptions) -> datasets.Dataset:
     """Read the test split if there is one, else the validation split, and else all rows."""
+    origin = source_name(source)
     tables = read_source(source, options)
     split = next((name for name in ("test", "validation", *tables) if name in tables), None)
     if split is None or not any(len(table.data) for table in tables[split]):
-        raise InputError(f"{source} has no rows. Give a file with texts and labels.")
+        raise InputError(f"{origin} has no rows. Give a file with texts and labels.")
     if len(tables) > 1:
-        say(f"{source}: scoring its {split} split")
+        say(f"{origin}: scoring its {split} split")
     options = fill_columns_from(tables[split][0], options, fallback)
-    return _build_text_data(source, {"test": tables[split]}, "test", options, guess_scores=False).splits["test"]
+    return _build_text_data(origin, {"test": tables[split]}, "test", options, guess_scores=False).splits["test"]
 
 
-def load_corpus(source: str | os.PathLike, options: ReadOptions) -> tuple[list[str], list[str]]:
+def load_corpus(source: Source, options: ReadOptions) -> tuple[list[str], list[str]]:
     """Read training and validation texts in their order. Without a validation split, the last twentieth is one."""
+    origin = source_name(source)
     texts: dict[str, list[str]] = defaultdict(list)
     for split, tables in read_source(source, replace(options, txt_as_lines=True)).items():
         for table in tables:
@@ -142,13 +155,13 @@ def load_corpus(source: str | os.PathLike, options: ReadOptions) -> tuple[list[s
             texts["train" if split == "unlabelled" else split] += column.filter(has_text(column)).to_pylist()
     train = texts["train"]
     if len(train) < 2:
-        raise InputError(f"{source} has {len(train)} training texts. A corpus needs many: one a row or a line.")
+        raise InputError(f"{origin} has {len(train)} training texts. A corpus needs many: one a row or a line.")
     cut = len(train) - max(len(train) // 20, 1)
     return (train, texts["validation"]) if texts["validation"] else (train[:cut], train[cut:])
 
 
 def _build_text_data(
-    source: str | os.PathLike, tables: TablesBySplit, main_split: str, options: ReadOptions, guess_scores: bool
+    origin: str, tables: TablesBySplit, main_split: str, options: ReadOptions, guess_scores: bool
 ) -> TextData:
     """Choose the columns by the first table of `main_split`, and encode the labels of all splits together."""
     first = tables[main_split][0]
@@ -161,7 +174,7 @@ def _build_text_data(
     splits = {split: stack([_standardize(table, split, options) for table in tables[split]]) for split in tables}
     cells = pa.concat_tables(rows.select(["label", "source_file", "source_row"]) for rows in splits.values())
     labels = encode_labels(cells, first.class_names(columns[0]) if len(columns) == 1 else [], options, guess_scores)
-    message = f"{source}: text from {listing(map(repr, text_columns))}"
+    message = f"{origin}: text from {listing(map(repr, text_columns))}"
     message += f", labels from {listing(map(repr, label_columns_of(first, options)))}"
     if guess_scores:
         message += f", as {PROBLEM_DESCRIPTIONS[labels.problem]} ({options.flag('problem_type')} {labels.problem})"
@@ -184,7 +197,7 @@ def _build_text_data(
             dataset = as_dataset(rows, label_feature(labels.problem, labels.names))
             data.splits[split] = dataset.select(np.flatnonzero(with_label), new_fingerprint=uuid.uuid4().hex)
     if main_split not in data.splits:
-        raise InputError(f"No {main_split} row of {source} has both a text and a label. Check the two columns.")
+        raise InputError(f"No {main_split} row of {origin} has both a text and a label. Check the two columns.")
     return data
 
 

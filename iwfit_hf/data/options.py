@@ -1,7 +1,9 @@
-"""The options that override the readers' guesses."""
+"""What governs reading: the options that override the readers' guesses, and the limits on an input's size."""
 
-from collections.abc import Container, Sequence
+from collections import Counter
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..utils.messages import InputError, listing, suggestion
 
@@ -13,6 +15,15 @@ LABEL_NAMES = {
     *("label", "labels", "class", "category", "rating", "stars", "starrating", "sentiment", "overall", "score"),
     *("target", "liked", "polarity", "intent", "topic"),
 }
+
+# These are far above real use, and refuse an input before it can exhaust the memory.
+MAX_TEXT_CHARACTERS = 1_000_000
+MAX_LINE_CHARACTERS = 16_000_000
+MAX_COLUMNS = 2_000
+MAX_CLASSES = 10_000
+MAX_WORKBOOK_BYTES = 4 * 2**30
+EXPANSION_RATIO = 200  # Text compresses about threefold.
+MIN_BUDGET_BYTES = 2**28
 
 
 def normalize_name(name: object) -> str:
@@ -88,3 +99,27 @@ class ReadOptions:
 
 def as_names(columns: str | Sequence[str] | None) -> list[str]:
     return [str(columns)] if isinstance(columns, str | int) else [str(name) for name in columns or []]
+
+
+class Budget:
+    """Counts the bytes and columns of one input. Its files share the limits, so splitting a file gains nothing."""
+
+    def __init__(self, files: Iterable[Path]) -> None:
+        self.limit = max(MIN_BUDGET_BYTES, EXPANSION_RATIO * sum(file.stat().st_size for file in files))
+        self._spent: Counter[str] = Counter()
+        self._columns: set[str] = set()
+
+    def spend(self, form: str, size: int, cap: int | None = None) -> None:
+        """Count `size` bytes. Each `form`, such as "unpacked" or "in memory", has its own total."""
+        self._spent[form] += size
+        limit = min(cap or self.limit, self.limit)
+        if self._spent[form] > limit:
+            raise InputError(
+                f"The input grows to over {limit // 2**20:,} MiB {form}, which is the limit for its size. Save the "
+                "columns that are needed as plain CSV."
+            )
+
+    def add_columns(self, names: Iterable[str]) -> None:
+        self._columns.update(names)
+        if len(self._columns) > MAX_COLUMNS:
+            raise InputError(f"The input has over {MAX_COLUMNS:,} columns. Keep the ones that are needed.")

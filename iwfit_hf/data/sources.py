@@ -1,22 +1,22 @@
-"""Finds the tables of each split in a file, a folder or a Hub data set."""
+"""Finds the tables of each split in a file, a folder, a `DataFrame` or a Hub data set."""
 
 import os
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 
 from ..utils.files import detect_encoding
 from ..utils.messages import InputError, listing, say, suggestion
 from .columns import holds_text, resolve_column
-from .formats.files import explaining_read_errors, format_suffix, read_bytes, unpacked_name
-from .formats.reading import read_file
-from .limits import Budget
-from .options import ReadOptions
-from .tables import SourceTable, from_records, plain_types, text_array
+from .files import explaining_read_errors, format_suffix, read_bytes, read_file, unpacked_name
+from .options import Budget, ReadOptions
+from .tables import SourceTable, from_frame, from_records, plain_types, text_array
 
 _SPLIT_ALIASES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -27,18 +27,48 @@ _SPLIT_ALIASES = {
 _SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls"}
 _IGNORED_NAME = re.compile(r"(?i)[.~]|__MACOSX|thumbs\.db|desktop\.ini|(readme|licen[cs]e|dataset_infos?)(\.|$)")
 TablesBySplit = dict[str, list[SourceTable]]
+Source = str | os.PathLike | pd.DataFrame | Mapping[str, str | os.PathLike | pd.DataFrame]
 
 
-def read_source(source: str | os.PathLike, options: ReadOptions) -> TablesBySplit:
-    """Read a file, a folder or a Hub data set into the tables of each split."""
-    path = Path(source).expanduser()
-    if path.is_file():
+def source_name(source: Source) -> str:
+    """Return what messages call the source."""
+    if isinstance(source, Mapping):
+        return " and ".join(dict.fromkeys(map(source_name, source.values())))
+    return "the DataFrame" if isinstance(source, pd.DataFrame) else str(source)
+
+
+def read_source(source: Source, options: ReadOptions) -> TablesBySplit:
+    """Read a source into the tables of each split."""
+    if isinstance(source, pd.DataFrame):
+        Budget([]).add_columns(source.columns)
+        splits = {"train": [SourceTable.numbered(plain_types(from_frame(source), options.verbatim), "DataFrame")]}
+    elif isinstance(source, Mapping):
+        splits = _read_named_splits(source, replace(options, split_column=None))
+    elif not isinstance(source, str | os.PathLike):
+        raise InputError(f"The source is a {type(source).__name__}. Pass a path, a Hub id or a pandas DataFrame.")
+    elif (path := Path(source).expanduser()).is_file():
         splits = {"train": [read_file(path, path.name, options, Budget([path]))]}
     elif path.is_dir():
         splits = _read_folder(path, options)
     else:
         splits = _read_from_hub(str(source), path, options)
     return _split_by_column(splits, options.split_column, options) if options.split_column else splits
+
+
+def _read_named_splits(sources: Mapping, options: ReadOptions) -> TablesBySplit:
+    """Read a mapping from each split's name to its file or frame."""
+    splits: TablesBySplit = {}
+    for name, source in sources.items():
+        if name not in _SPLIT_ALIASES:
+            raise InputError(f"{name!r} is no split. Map train, validation and test each to a file or a DataFrame.")
+        tables, *others = read_source(source, options).values()
+        if others:
+            raise InputError(f"{source}, given as the {name} split, has splits of its own. Name one of its files.")
+        taken = {table.file for split in splits.values() for table in split}
+        for table in tables:  # A row is known by its file and its number, so no two files may have one name.
+            file = f"{name}/{table.file}" if table.file in taken else table.file
+            splits.setdefault(_SPLIT_ALIASES[name], []).append(replace(table, file=file))
+    return splits
 
 
 def _read_from_hub(name: str, path: Path, options: ReadOptions) -> TablesBySplit:

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow.compute as pc
 
 from ..utils.messages import InputError, listing, say
+from .labels import REGRESSION, SINGLE_LABEL, dataset_problem_type
 from .options import require_column
-from .problems import REGRESSION, SINGLE_LABEL, dataset_problem_type
 from .repeats import column_values, text_keys
 
 HELD_OUT_SHARE = 0.1

@@ -1,22 +1,29 @@
-"""A file's rows as an Arrow table, in types that `datasets` takes."""
+"""Users' rows as Arrow tables: builds them in types that `datasets` takes, and writes them to files."""
 
+import codecs
 import json
 import uuid
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
 from datasets.features.features import FeatureType
 
+from ..utils.files import atomically
 from ..utils.messages import InputError
-from .limits import Budget
+from .options import Budget, unique_name
 
 BATCH_ROWS = 5000
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")  # of the files that can be written
 Record = tuple[int, dict]  # a row's number, and its cells by column
 
 
@@ -86,7 +93,8 @@ def _to_array(values: list) -> pa.Array:
     kinds = set(map(type, values)) - {type(None)}
     if kinds in ({str}, {bool}) or kinds <= {int, float}:
         with suppress(OverflowError, UnicodeError, pa.ArrowException):
-            return pa.array(values)
+            is_unsigned = kinds == {int} and max(filter(None, values), default=0) >= 2**63  # as 64-bit hashes are
+            return pa.array(values, pa.uint64() if is_unsigned else None)
     return pa.array(map(as_text, values), pa.string())
 
 
@@ -105,6 +113,19 @@ def from_records(records: Iterable[Record], budget: Budget, names: Iterable[str]
     if not parts or not columns:
         raise InputError("It has no rows.")
     return SourceTable(stack(parts), np.concatenate(numbers))
+
+
+def from_frame(frame: pd.DataFrame) -> pa.Table:
+    """Convert a `DataFrame`. The named levels of its index become columns, after its own."""
+    levels = [(name, frame.index.get_level_values(level)) for level, name in enumerate(frame.index.names)]
+    columns: dict[str, pa.Array] = {}
+    for name, values in [*frame.items(), *(level for level in levels if level[0] not in [None, *frame.columns])]:
+        try:
+            array = pa.array(values.astype(object) if values.dtype == "category" else values, from_pandas=True)
+        except (OverflowError, UnicodeError, pa.ArrowException):  # Python objects of several types
+            array = _to_array([None if missing else value for value, missing in zip(values, values.isna())])
+        columns[unique_name(str(name), columns)] = array
+    return pa.table(columns)
 
 
 def plain_types(data: pa.Table, keep_nested: bool) -> pa.Table:
@@ -126,18 +147,24 @@ def plain_types(data: pa.Table, keep_nested: bool) -> pa.Table:
 
 
 def stack(parts: list[pa.Table]) -> pa.Table:
-    """Concatenate tables without copying them. A column whose types disagree becomes text."""
-    types = defaultdict(set)
-    for column in (column for part in parts for column in part.schema if column.type != pa.null()):
-        types[column.name].add(column.type)
+    """Concatenate tables without copying them. A column becomes text if no other type holds all of its values."""
     parts = list(parts)
-    for name, kinds in types.items():
-        numeric = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
-        if len(kinds) > 1 and not numeric and kinds != {pa.string(), pa.large_string()}:
-            for index, part in enumerate(parts):
-                if name in part.column_names:
-                    parts[index] = part.set_column(part.column_names.index(name), name, text_array(part[name]))
+    for name in {name for part in parts for name in part.column_names}:
+        columns = {index: part[name] for index, part in enumerate(parts) if name in part.column_names}
+        for index, column in zip(columns, _in_one_type(list(columns.values()))):
+            parts[index] = parts[index].set_column(parts[index].column_names.index(name), name, column)
     return pa.concat_tables(parts, promote_options="permissive")
+
+
+def _in_one_type(columns: list[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
+    kinds = {column.type for column in columns} - {pa.null()}
+    if len(kinds) < 2 or kinds == {pa.string(), pa.large_string()}:
+        return columns
+    if all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds):
+        for kind in [pa.int64(), pa.uint64()] if all(map(pa.types.is_integer, kinds)) else [pa.float64()]:
+            with suppress(pa.ArrowInvalid):  # The cast would change a value.
+                return [column.cast(kind) for column in columns]
+    return list(map(text_array, columns))
 
 
 def as_dataset(rows: pa.Table, label: FeatureType) -> datasets.Dataset:
@@ -145,3 +172,49 @@ def as_dataset(rows: pa.Table, label: FeatureType) -> datasets.Dataset:
     features = datasets.Features.from_arrow_schema(rows.schema)
     features["label"] = label
     return datasets.Dataset(rows, info=datasets.DatasetInfo(features=features), fingerprint=uuid.uuid4().hex)
+
+
+def _escape_formulas(column: pa.Array) -> pa.Array:
+    """Put an apostrophe before a text that starts with = + - or @, which a spreadsheet would run as a formula."""
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_nested(column.type) or column.type in (pa.binary(), pa.large_binary()):
+        column = text_array(column)
+    if column.type not in (pa.string(), pa.large_string()):
+        return column
+    is_number = pc.match_substring_regex(column, r"^[+-]?\d*[.,]?\d+([eE][+-]?\d+)?$")
+    return pc.if_else(is_number, column, pc.replace_substring_regex(column, r"^(\s*[=+\-@]|[\t\r])", r"'\1"))
+
+
+def _batches(table: pa.Table) -> list[pa.RecordBatch]:
+    return table.to_batches(max(min(5000, 10**6 // table.num_columns), 1))
+
+
+def iter_rows(table: pa.Table) -> Iterator[dict]:
+    """Yield each row as a dictionary, converting a batch at a time."""
+    return (row for batch in _batches(table) for row in batch.to_pylist(maps_as_pydicts="lossy"))
+
+
+def write_table(rows: pa.Table | Iterable[pa.Table], path: Path, objects: Iterable[dict] | None = None) -> None:
+    """Write a table atomically, in the format that the suffix names. Its parts may come one by one, with one schema.
+
+    In JSON Lines, `objects` replace the table's rows.
+    """
+    parts = iter([rows] if isinstance(rows, pa.Table) else rows)
+    with atomically(path) as partial, partial.open("wb") as file:
+        if path.suffix == ".jsonl":
+            for row in objects or chain.from_iterable(map(iter_rows, parts)):
+                line = json.dumps(row, ensure_ascii=False, default=str) + "\n"
+                file.write(line.encode(errors="backslashreplace"))  # for half a surrogate pair
+        elif path.suffix == ".parquet":
+            first = next(parts)
+            with pq.ParquetWriter(file, first.schema.remove_metadata()) as writer:
+                for part in chain([first], parts):
+                    writer.write_table(part)
+        else:
+            file.write(codecs.BOM_UTF8)  # Without it, Excel reads Windows-1252.
+            delimiter = "\t" if path.suffix == ".tsv" else ","
+            for index, batch in enumerate(chain.from_iterable(map(_batches, parts))):
+                names = _escape_formulas(pa.array(batch.column_names)).to_pylist()
+                options = pa.csv.WriteOptions(include_header=index == 0, delimiter=delimiter)
+                pa.csv.write_csv(pa.table(list(map(_escape_formulas, batch.columns)), names), file, options)

@@ -41,7 +41,8 @@ def read(path, content=None, split="train", **options):
     if content is not None:
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     rows = load_text_dataset(path, **options)[split]
-    return [(row["text"], rows.features["label"].int2str(row["label"])) for row in rows]
+    classes = getattr(rows.features["label"], "feature", rows.features["label"])
+    return [(row["text"], classes.int2str(row["label"])) for row in rows]
 
 
 def workbook(**sheets):
@@ -321,3 +322,67 @@ def test_files_from_public_projects(name, columns, expected):
         pytest.skip("third-party data, which is not part of the repository")
     counts = Counter(load_text_dataset(path, *columns)["train"]["label"])
     assert expected in ([counts[label] for label in sorted(counts)], (counts.total(), len(counts)))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.RangeIndex(6),
+        pd.Index([5, 5, 3, 9, 0, -1]),
+        pd.date_range("2024-01-01", periods=6),
+        pd.MultiIndex.from_product([["b", "a"], [3, 2, 1]]),
+    ],
+)
+def test_a_frame_gives_its_rows_in_order_whatever_its_index(index):
+    frame = FRAME.set_index(index)
+    assert read(frame) == ROWS
+    assert list(load_text_dataset(frame)["train"]["source_row"]) == [1, 2, 3, 4, 5, 6]
+    assert frame.equals(FRAME.set_index(index))
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (pd.Categorical(["b", None, "a"]), ["b", "a"]),
+        (pd.array([2, None, 1], "Int64"), ["2", "1"]),
+        ([2.0, float("nan"), 1.0], ["2", "1"]),
+        ([2, pd.NA, "two"], ["2", "two"]),
+        ([True, None, False], ["True", "False"]),
+        (pd.cut([1, float("nan"), 7], [0, 5, 10]), ["(0, 5]", "(5, 10]"]),
+        ([("a", "b"), None, ["b"]], [["a", "b"], ["b"]]),
+    ],
+)
+def test_a_frames_labels_may_have_any_type(labels, expected):
+    frame = pd.DataFrame({0: ["The first.", "The second.", "The third."], 1: labels})
+    assert read(frame) == list(zip(["The first.", "The third."], expected))
+
+
+def test_a_frames_named_index_is_a_column():
+    frame = FRAME.set_index(pd.Index(list("uvwxyz"), name="id"))
+    assert list(load_text_dataset(frame)["train"]["id"]) == list("uvwxyz")
+
+
+def test_a_mapping_names_the_splits(tmp_path):
+    for folder, rows in [("a", ROWS[:3]), ("b", ROWS[3:5])]:
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "rows.csv").write_text(table(rows), encoding="utf-8")
+    source = {"train": tmp_path / "a/rows.csv", "dev": tmp_path / "b/rows.csv", "test": FRAME[5:]}
+    assert [row for split in ("train", "validation", "test") for row in read(source, split=split)] == ROWS
+    assert len({split[0]["source_file"] for split in load_text_dataset(source).values()}) == 3
+    with pytest.raises(InputError, match="'text' is no split"):
+        load_text_dataset({"text": ["One."], "label": [1]})
+    with pytest.raises(InputError, match="is a list. Pass a path"):
+        load_text_dataset(["One."])
+
+
+@pytest.mark.parametrize("form", ["jsonl", "parquet", "frame", "csv"])
+@pytest.mark.parametrize("last", [2**64 - 1, 2**63 - 1])
+def test_ids_of_64_bits_survive(form, last, tmp_path, monkeypatch):
+    monkeypatch.setattr("iwfit_hf.data.tables.BATCH_ROWS", 2)  # so that only the last batch has a large one
+    ids = [0, 7, 2**53 + 1, 3, 2, last]
+    source = frame = FRAME.assign(id=ids)
+    if form != "frame":
+        source = tmp_path / f"a.{form}"
+        as_lines = "".join(json.dumps(row) + "\n" for row in frame.to_dict("records")).encode()
+        source.write_bytes({"jsonl": as_lines, "parquet": frame.to_parquet(), "csv": frame.to_csv().encode()}[form])
+    assert list(load_text_dataset(source)["train"]["id"]) == (list(map(str, ids)) if form == "csv" else ids)

@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iwfit_hf import load_text_dataset
+from iwfit_hf.data.labels import SINGLE_LABEL, dataset_problem_type
 from iwfit_hf.data.loading import load_text_data
 from iwfit_hf.data.options import ReadOptions
-from iwfit_hf.data.problems import SINGLE_LABEL, dataset_problem_type
 from iwfit_hf.utils.messages import InputError
 
 from tests.data.test_cases import CASES, labelled, labels_of
