@@ -1,24 +1,34 @@
-"""Corrects Trainer's model card, and adds the weighting, the test results and the pipeline tag."""
+"""Amends Trainer's model card, so that it says what the model is, how it was trained, and how to run it."""
 
+import json
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import fields
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard
+from huggingface_hub import EvalResult, ModelCard
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import validate_repo_id
 from torch.optim import Optimizer
-from transformers import PreTrainedModel, Trainer
+from transformers import PreTrainedConfig, PreTrainedModel, Trainer
+from transformers.trainer_utils import unwrap_peft_model
 
+from ..data.problems import MULTI_LABEL, PROBLEM_DESCRIPTIONS
+from ..evaluation.problems import problem_for
 from ..finetuning.config import FineTuningConfig
 from ..utils.files import write_text
-from ..utils.workarounds import replaced
+from ..utils.messages import listing
+from ..utils.workarounds import replaced, tokenizer_of
 from ..weighting.config import WeightingConfig
 
 LogHistory = list[dict[str, Any]]
+Results = Mapping[str, Any]  # what a job writes to all_results.json
+BASELINE = "n-grams with a linear model"
 
 _PIPELINE_TAGS = {  # by the end of the model's class name
     "ForSequenceClassification": "text-classification",
@@ -29,6 +39,8 @@ _PIPELINE_TAGS = {  # by the end of the model's class name
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
 }
+_TEXT_PIPELINES = ("text-classification", "token-classification", "text-generation")
+_MODEL_LINE = re.compile(r"(?m)^MODEL = .*$")
 
 
 def escape_markup(value: object) -> str:
@@ -75,12 +87,125 @@ def _ends_with_training(log: LogHistory) -> bool:
     return False
 
 
-def _corrections(trainer: Trainer, finetuning: FineTuningConfig, from_local_model: bool) -> Iterator[tuple[str, str]]:
-    """Yield (pattern, replacement) for the statements that Trainer gets wrong, as it reads only the arguments."""
-    yield r"is a fine-tuned version of \[\]\(\S+\)", "was trained from scratch"
-    if from_local_model:
-        yield "was trained from scratch", "was fine-tuned from a local model"
+def _is_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    return not os.path.isdir(name)
 
+
+def _base_model(config: PreTrainedConfig) -> str:
+    """Return the Hub model that training began from, or "". A job notes it, since later stages start from folders."""
+    name = getattr(config, "name_or_path", "")
+    return name if _is_hub_id(name) else getattr(config, "iwfit_base_model", "")
+
+
+def _introduction(model: PreTrainedModel, base_model: str | None, stages: Sequence[str]) -> str:
+    """Name the architecture, and what the model had learnt before this training."""
+    size = sum(parameter.numel() for parameter in model.parameters())
+    kind = f"This model is a `{type(model).__name__}`" + (f" with {size:,} parameters." if size else ".")
+    if base_model:
+        return f"{kind} It is a fine-tuned version of [{base_model}](https://huggingface.co/{base_model})."
+    if stages:
+        return f"{kind} It was pre-trained as described below, and then fine-tuned."
+    is_loaded = getattr(model.config, "name_or_path", "")
+    return f"{kind} It was {'fine-tuned from a local model' if is_loaded else 'trained from scratch'}."
+
+
+def _epochs(trainer: Trainer) -> str:
+    state = trainer.state
+    if not state.epoch:
+        return ""
+    ran = f"Training ran for {round(state.epoch, 2):g} epochs"
+    if not (trainer.args.load_best_model_at_end and state.best_model_checkpoint):
+        return f"{ran}, and this is the model at its end."
+    kept = state.epoch * state.best_global_step / state.global_step
+    return f"{ran}. This is the model of epoch {round(kept, 2):g}, the best on the validation rows."
+
+
+def _description(trainer: Trainer, model: PreTrainedModel, stages: Sequence[str], results: Results | None) -> str:
+    config = model.config
+    sentences = []
+    if results:
+        limit = tokenizer_of(trainer).model_max_length
+        problem = PROBLEM_DESCRIPTIONS[problem_for(config).name]
+        sentences.append(f"It predicts {problem}, from up to {limit:,} tokens of text.")
+    if (_pipeline_tag(model) or "").endswith("classification") and config.num_labels > 1:
+        labels = [escape_markup(name) for _, name in sorted(config.id2label.items())]
+        sentences.append(f"The labels are: {listing(labels, max_items=1000)}.")
+    elif results:
+        sentences.append("Scores are in the data's units, but the losses in the table of training results are not.")
+    paragraphs = [" ".join(sentences), "\n".join(f"- {escape_markup(stage)}" for stage in stages), _epochs(trainer)]
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _model_line(name: str) -> str:
+    return f"MODEL = {json.dumps(name)}".replace("<", r"\u003c")  # A folder's name may hold markup.
+
+
+def _usage(model: PreTrainedModel, name: str) -> str:
+    """Write the lines that run the model without this package, if it reads text."""
+    task = _pipeline_tag(model)
+    if task not in _TEXT_PIPELINES:
+        return ""
+    config = model.config
+    requirements = "It needs `pip install transformers torch`"
+    pipeline_arguments = f'"{task}", model=MODEL'
+    if hasattr(config, "auto_map"):
+        requirements += ", and runs the code in this folder"
+        pipeline_arguments += ", trust_remote_code=True"
+    is_pair = getattr(config, "iwfit_columns", {}).get("text_pair")
+    call_arguments = '{"text": "A first text.", "text_pair": "A second text."}' if is_pair else '"A text."'
+    if task == "text-classification":
+        call_arguments += ", truncation=True" + (", top_k=None" if config.problem_type == MULTI_LABEL else "")
+    return f"""{requirements}.
+
+```python
+from transformers import pipeline
+
+{_model_line(name)}
+run = pipeline({pipeline_arguments})
+print(run({call_arguments}))
+```
+
+Its scores hold for texts like those it was trained on."""
+
+
+def _score(results: Results, key: str) -> str:
+    if results.get(f"{key}_interval"):
+        return "{:.4f} (95% interval: {:.4f} to {:.4f})".format(results[key], *results[f"{key}_interval"])
+    return f"{results[key]:.4f}"
+
+
+def _data_and_scores(trainer: Trainer, config: PreTrainedConfig, results: Results | None) -> str:
+    if not results:
+        rows = trainer.train_dataset
+        return f"It was trained on {len(rows):,} rows." if isinstance(rows, Sized) else ""
+    data = f"It was fine-tuned on {results['train_samples']:,} rows"
+    if results.get("folds"):
+        data += (
+            f". Its scores come from {results['folds']}-fold cross-validation: each of {results['test_samples']:,} "
+            "rows was predicted by a model that was trained in the same way, without that row's fold."
+        )
+    else:
+        data += f", and tested on {results['test_samples']:,} others."
+    metric = problem_for(config).main_metric
+    scores = {"this model": _score(results, f"test_{metric}")}
+    if "test_samples_as_given" in results:
+        data += f" A review corrected the scored rows; there were {results['test_samples_as_given']:,} before it."
+        scores["this model, on the rows before their correction"] = _score(results, f"test_{metric}_as_given")
+    others = {
+        f"baseline_{metric}": BASELINE,
+        "test_majority_baseline": "always the commonest answer",
+        "test_mean_baseline_rmse": "always the mean score",
+    }
+    scores |= {title: _score(results, key) for key, title in others.items() if key in results}
+    return "\n".join([data, "", f"| | {metric} |", "|---|---|", *(f"| {k} | {v} |" for k, v in scores.items())])
+
+
+def _corrections(trainer: Trainer, finetuning: FineTuningConfig, results: Results | None) -> Iterator[tuple[str, str]]:
+    """Yield (pattern, replacement) for the statements that Trainer gets wrong, as it reads only the arguments."""
     optimizer = trainer.optimizer
     while hasattr(optimizer, "optimizer"):  # Accelerate and DeepSpeed each wrap it
         optimizer = optimizer.optimizer
@@ -89,13 +214,17 @@ def _corrections(trainer: Trainer, finetuning: FineTuningConfig, from_local_mode
         weight_decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
         settings.append(f"weight_decay={weight_decay}")
         yield r"(?s)- optimizer: .*?(?=\n- )", f"- optimizer: {type(optimizer).__name__} with {', '.join(settings)}"
-
     if finetuning.slanted_triangular:
         yield "- lr_scheduler_type: linear", "- lr_scheduler_type: slanted_triangular"
+    planned = trainer.args.num_train_epochs
+    if 0 < (trainer.state.epoch or 0) < planned:
+        yield r"(?m)^- num_epochs: .*", f"- num_epochs: {round(trainer.state.epoch, 2):g}, of at most {planned:g}"
+    if results and "eval_loss" in results:  # The log has the loss before calibration, and in standard units.
+        yield r"(?m)^- Loss: .*", f"- Loss: {results['eval_loss']:.4f}"
 
 
-def _weighting_section(trainer: Trainer, weighting: WeightingConfig, finetuning: FineTuningConfig) -> list[str]:
-    """Return the lines that name the rule, each setting that is not at its default, and the best step."""
+def _weighting_section(weighting: WeightingConfig, finetuning: FineTuningConfig) -> list[str]:
+    """Return the lines that name the rule, and each setting that is not at its default."""
     lines = [
         "## Instance weighting\n",
         "Trained with `iwfit_hf`, which implements IW-Fit (Wang, Bi, Wang and Liu 2019).\n",
@@ -109,22 +238,16 @@ def _weighting_section(trainer: Trainer, weighting: WeightingConfig, finetuning:
             if field.name == "weights_from":  # a local path, which must not be published
                 value = "an earlier run"
             lines.append(_list_item(field.name, value))
-    state = trainer.state
-    if state.best_model_checkpoint:
-        lines.append(f"\nValidation was best at step {state.best_global_step}, with {state.best_metric:.4f}.")
     return lines
 
 
-def _test_results_section(log: LogHistory) -> list[str]:
-    """Return the lines with each test metric's latest value, leaving out timings. There are none without a test."""
-    metrics = {}
-    for entry in log:
-        for key, value in entry.items():
-            if key.startswith("test_") and not key.endswith(("second", "time")):
-                metrics[key] = value
-    if not metrics:
-        return []
-    return ["\n## Test results\n", *(f"- {key}: {value:.4f}" for key, value in metrics.items())]
+def _test_scores(log: LogHistory, config: PreTrainedConfig, results: Results | None) -> dict[str, Any]:
+    """Return a job's test metrics, or else the latest value of each in the log, without timings."""
+    if results:
+        keys = [f"test_{name}" for name in [*problem_for(config).metrics, "loss"]]
+        return {key: results[key] for key in keys if results.get(key) is not None and not math.isnan(results[key])}
+    logged = {key: value for entry in log for key, value in entry.items()}
+    return {key: value for key, value in logged.items() if re.fullmatch("test_.*(?<!second)(?<!time)", key)}
 
 
 def _pipeline_tag(model: PreTrainedModel) -> str | None:
@@ -134,30 +257,73 @@ def _pipeline_tag(model: PreTrainedModel) -> str | None:
     return None
 
 
+def _fill_metadata(card: ModelCard, model: PreTrainedModel, scores: Mapping[str, float], name: str) -> None:
+    data = card.data
+    data.base_model = data.base_model or None
+    data.datasets = [dataset for dataset in data.datasets or [] if dataset] or None
+    data.pipeline_tag = data.pipeline_tag or _pipeline_tag(model)
+    data.tags = list(dict.fromkeys([*(data.tags or []), "iwfit"]))
+    if scores and data.pipeline_tag and not data.eval_results:
+        data.model_name = data.model_name or name
+        data.eval_results = [
+            EvalResult(data.pipeline_tag, "private", "Rows not trained on", key.removeprefix("test_"), float(value))
+            for key, value in scores.items()
+        ]
+
+
 @contextmanager
-def amended_card(
-    trainer: Trainer, model: PreTrainedModel, weighting: WeightingConfig, finetuning: FineTuningConfig
+def completed_card(
+    trainer: Trainer,
+    weighting: WeightingConfig,
+    finetuning: FineTuningConfig,
+    results: Results | None = None,
+    stages: Sequence[str] = (),
 ) -> Iterator[None]:
     """Wrap `Trainer.create_model_card`: give it a cleaned log, and then amend the README.md that it wrote."""
-    config = model.config
+    model = unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
     log = _log_for_card(trainer)
-    from_local_model = os.path.isdir(getattr(config, "name_or_path", ""))
-    config_changes = {}
-    if from_local_model and hasattr(config, "iwfit_base_model"):
-        # A job's later stage starts from a folder, so the job notes the Hub model that it first started from.
-        config_changes["name_or_path"] = config.iwfit_base_model
-    with replaced(trainer.state, log_history=log), replaced(config, **config_changes):
+    with replaced(trainer.state, log_history=log), replaced(model.config, name_or_path=_base_model(model.config)):
         yield
 
     path = Path(trainer.args.output_dir, "README.md")
+    name = trainer.hub_model_id or path.absolute().parent.name
+    scores = _test_scores(log, model.config, results)
     card = ModelCard.load(path)
-    if not card.data.pipeline_tag:
-        card.data.pipeline_tag = _pipeline_tag(model)
-    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), "iwfit"]))
+    _fill_metadata(card, model, scores, name)
+
     # The title is the name of a folder, which may hold markup.
     text = re.sub(r"(?m)^# (.*)", lambda match: f"# {escape_markup(match[1])}", card.text, count=1)
-    for pattern, replacement in _corrections(trainer, finetuning, from_local_model):
+    text = re.sub(r" on (an unknown|the None) dataset\.", ".", text, count=1)
+    introduction = _introduction(model, card.data.base_model, stages)
+    text = re.sub(
+        r"(?m)^This model (?:was trained from scratch|is a fine-tuned version of \S+\))(?:\.$| on (.*))",
+        lambda match: introduction + (f" Its data is {match[1]}" if match[1] else ""),
+        text,
+        count=1,
+    )
+    for pattern, replacement in _corrections(trainer, finetuning, results):
         text = re.sub(pattern, replacement, text, count=1)
-    sections = _weighting_section(trainer, weighting, finetuning) + _test_results_section(log)
-    card.text = "\n".join([text.rstrip(), "", *sections, ""])
+    sections = {
+        "Model description": _description(trainer, model, stages, results),
+        "Intended uses & limitations": _usage(model, name),
+        "Training and evaluation data": _data_and_scores(trainer, model.config, results),
+    }
+    for title, content in sections.items():
+        if content:
+            text = text.replace(f"## {title}\n\nMore information needed", f"## {title}\n\n{content}")
+    lines = [text.rstrip(), "", *_weighting_section(weighting, finetuning)]
+    if scores:
+        lines += ["\n## Test results\n", *(f"- {key}: {_score(results or scores, key)}" for key in scores)]
+    card.text = "\n".join([*lines, ""])
     write_text(path, str(card))
+
+
+def set_model_name(folder: Path, name: str) -> None:
+    """Have the card's lines load that repository."""
+    path = folder / "README.md"
+    if path.exists():
+        write_text(path, _MODEL_LINE.sub(lambda _: _model_line(name), path.read_text(encoding="utf-8")))
+
+
+def amended_card(trainer, model, weighting, finetuning):  # type: ignore  # goes when trainer.py has moved
+    return completed_card(trainer, weighting, finetuning)

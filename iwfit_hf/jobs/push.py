@@ -1,22 +1,32 @@
 """Sends a job's model to the Hub."""
 
+import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils import hf_api
 
-from ..hub import job_card
-from ..hub import upload as hub
-from ..utils.files import versioned_json
+from ..hub.card import set_model_name
+from ..hub.upload import (
+    UNFINISHED_UPLOAD,
+    PublishingTrainer,
+    Uploader,
+    model_files,
+    print_upload_location,
+    wants_private,
+)
 from ..utils.messages import InputError
+from ..utils.workarounds import tokenizer_of
 from . import backbones
-from .folder import RESULTS, is_finished
-from .results import FORMAT_VERSION, read_results, why_useless
+from .folder import is_finished
+from .results import read_results, why_useless, write_results
 from .settings import flag
 
 
@@ -31,51 +41,68 @@ class HubSettings:
     trust_remote_code: bool = flag("let the folder's model run its own code", False)
 
 
-def open_repo(settings: HubSettings, folder: str, tokenizer: PreTrainedTokenizerBase, resuming: bool = False) -> str:
+def _uploader(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTokenizerBase) -> Uploader:
+    """A model is replaced only in a repository that the user has named."""
+    private = wants_private(settings.hub_private_repo, tokenizer)
+    return Uploader(Path(folder), private, may_replace=bool(settings.hub_model_id))
+
+
+def open_repo(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTokenizerBase, _: bool = False) -> str:
     """Create the repository if need be, check that the model may go there, and return its full name."""
     name = settings.hub_model_id or Path(folder).absolute().name
-    private = hub.wants_private(settings.hub_private_repo, tokenizer)
+    uploader = _uploader(settings, folder, tokenizer)
     try:
         validate_repo_id(name)
-        hf_api().whoami()
-        repo = hf_api().create_repo(name, private=private, exist_ok=True).repo_id
+        hf_api().whoami(token=settings.hub_token)
+        repo = hf_api().create_repo(name, token=settings.hub_token, private=uploader.private, exist_ok=True).repo_id
     except HFValidationError as error:
         raise InputError(f"{name!r} cannot name a repository. Choose one with --hub_model_id. {error}") from error
     except Exception as error:  # no token, a refused one, or no connection
         raise InputError(
             f"Pushing needs a login with write access to {name}: run `hf auth login`, or set HF_TOKEN. {error}"
         ) from error
-    hub.check_repo(repo, None, private)
-    if settings.hub_revision and not hf_api().revision_exists(repo, settings.hub_revision):
+    if settings.hub_revision and not hf_api().revision_exists(repo, settings.hub_revision, token=settings.hub_token):
         raise InputError(f"{repo} has no branch {settings.hub_revision}. Create it, or leave out --hub_revision.")
-    if not settings.hub_model_id and not resuming and hf_api().file_exists(repo, "config.json"):
-        raise InputError(f"{repo} already holds a model. Name another repository with --hub_model_id, or this one.")
+    uploader.check(repo, settings.hub_token, settings.hub_revision)
     return repo
 
 
-def upload(
+def guard_uploads(trainer: PublishingTrainer) -> None:
+    """Hold the uploads of a job's trainer, such as those of `--hub_strategy every_save`, to the job's rules."""
+    if trainer.args.push_to_hub:
+        trainer.upload_only = model_files(unwrap_peft_model(trainer.model), tokenizer_of(trainer))
+        trainer.may_replace_model = bool(trainer.args.hub_model_id)
+
+
+def push_model(
+    settings: HubSettings,
     folder: Path,
-    repo: str,
-    revision: str | None,
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     results: Mapping[str, Any],
 ) -> None:
-    """Upload the model's files. The results go from memory, since on disk they would mark the job as finished."""
-    job_card.set_model_name(folder, repo)
-    content = versioned_json(dict(results), FORMAT_VERSION).encode()
-    files = hub.model_files(model, tokenizer)
+    """Upload the model's files, and the results. Those are not in the folder yet if the job has still to finish."""
+    repo = open_repo(settings, folder, tokenizer)
+    uploader = replace(_uploader(settings, folder, tokenizer), only=model_files(model, tokenizer))
+    upload = partial(uploader.upload_folder, repo, token=settings.hub_token, revision=settings.hub_revision)
+    set_model_name(folder, repo)
     try:
         # An adapter that was pushed during training would be loaded in place of the merged model.
-        hf_api().upload_folder(
-            repo_id=repo, folder_path=folder, revision=revision, allow_patterns=files, delete_patterns="adapter_*"
-        )
-        hf_api().upload_file(path_or_fileobj=content, path_in_repo=RESULTS, repo_id=repo, revision=revision)
+        upload(folder, delete_patterns="adapter_*")
+        with tempfile.TemporaryDirectory() as scratch:
+            write_results(Path(scratch), dict(results))
+            upload(scratch)
     except OSError as error:  # which includes the Hub's refusals
         raise InputError(
             f"The upload to {repo} failed ({error}). Repeat the command, for a job with --resume_from_checkpoint true."
         ) from error
-    hub.print_upload_location(repo, None)
+    (folder / UNFINISHED_UPLOAD).unlink(missing_ok=True)
+    print_upload_location(repo, settings.hub_token)
+
+
+def upload(folder, repo, revision, model, tokenizer, results):  # type: ignore  # goes when job.py has moved
+    settings = HubSettings(hub_model_id=repo, hub_revision=revision, hub_private_repo=False)
+    push_model(settings, folder, model, tokenizer, results)
 
 
 def require_useful(results: Mapping[str, Any], folder: Path) -> None:
@@ -92,4 +119,4 @@ def push(folder: str, settings: HubSettings) -> None:
     require_useful(results, Path(folder))
     tokenizer = backbones.load_saved_tokenizer(folder, settings.trust_remote_code)
     model = backbones.load_classifier(folder, tokenizer, settings.trust_remote_code)
-    upload(Path(folder), open_repo(settings, folder, tokenizer), settings.hub_revision, model, tokenizer, results)
+    push_model(settings, Path(folder), model, tokenizer, results)
