@@ -1,4 +1,4 @@
-"""Adds the worst group's accuracy to an evaluation, so that it can choose the best epoch."""
+"""The worst group's accuracy, and how it joins a trainer's evaluation so that it can choose the best epoch."""
 
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
@@ -21,16 +21,22 @@ SMOOTHED_METRIC = "smoothed_worst_group_accuracy"
 PRIOR_ROWS = 25
 
 
+def subgroup_accuracies(groups: np.ndarray, labels: np.ndarray | None, correct: np.ndarray) -> pd.DataFrame:
+    """Return the `group`, `class`, `rows` and `accuracy` of each subgroup, with the worst first."""
+    keys = {"group": groups} if labels is None else {"group": groups, "class": labels}
+    table = pd.DataFrame({**keys, "correct": correct}).groupby(list(keys)).correct.agg(rows="size", accuracy="mean")
+    return table.reset_index().sort_values(["accuracy", "rows"], ascending=[True, False], kind="stable")
+
+
 def worst_group_metrics(subgroups: np.ndarray, correct: np.ndarray) -> dict[str, float]:
     """Return the lowest accuracy of any subgroup, as it is and smoothed. The smoothed one chooses the best epoch.
 
     The accuracy of a few rows is mostly chance, and often highest before the model has learnt much. So smoothing gives
     each subgroup `PRIOR_ROWS` more rows that have the overall accuracy, which hardly moves a large one.
     """
-    counts = pd.Series(correct).groupby(subgroups).agg(["sum", "size"])
-    accuracies = counts["sum"] / counts["size"]
-    smoothed = (counts["sum"] + PRIOR_ROWS * correct.mean()) / (counts["size"] + PRIOR_ROWS)
-    return {WORST_GROUP_METRIC: float(accuracies.min()), SMOOTHED_METRIC: float(smoothed.min())}
+    table = subgroup_accuracies(subgroups, None, correct)
+    smoothed = (table.accuracy * table.rows + PRIOR_ROWS * correct.mean()) / (table.rows + PRIOR_ROWS)
+    return {WORST_GROUP_METRIC: float(table.accuracy.min()), SMOOTHED_METRIC: float(smoothed.min())}
 
 
 def _validation_subgroups(trainer: Trainer, dataset: columns.AnyDataset, column: str) -> tuple[np.ndarray, ...] | None:

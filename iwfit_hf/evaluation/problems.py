@@ -2,33 +2,98 @@
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import datasets
 import numpy as np
+import pandas as pd
 from scipy import special, stats
 from sklearn import metrics as sklearn_metrics
+from sklearn.base import BaseEstimator
+from sklearn.linear_model import Ridge
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.svm import LinearSVC
 from transformers import PreTrainedConfig
 
-from ..data.problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL, model_problem_type
-from ..jobs.heads import Scale, output_names
+from ..data.labels import (
+    MULTI_LABEL,
+    PROBLEM_DESCRIPTIONS,
+    REGRESSION,
+    SINGLE_LABEL,
+    dataset_problem_type,
+    label_names,
+    model_problem_type,
+)
+from ..weighting.config import WeightingConfig
+from .calibration import Calibration, fit_rare_class_offsets, fit_review_thresholds, fit_scaling
+from .intervals import accuracy_interval, error_totals, macro_f1_totals, paired_accuracy_interval, resampled_interval
 
 Metric = Callable[[np.ndarray, np.ndarray], float]  # of the references and the predictions
 ClassIds = Sequence[int] | Mapping[int, int]  # the model's id for each of the data's classes
 
+RARE_CLASS_RATIO = 5  # a class is rare if the largest has this many times its rows
+SKEWED_SHARE = 0.2  # the classes are skewed if this share of them is rare
+CONFIDENCE_BINS = 10
 
-def accuracy_interval(accuracy: float, rows: int) -> list[float]:
-    """Return Wilson's 95% interval. It covers the sampling of the test rows, not the variation between seeds."""
-    return [float(end) for end in stats.binomtest(round(accuracy * rows), rows).proportion_ci(method="wilson")]
+
+class Scale(NamedTuple):
+    """A score is `centre + spread * output`. Training in those units lets one learning rate suit any scores."""
+
+    centre: float = 0.0
+    spread: float = 1.0
+
+    @classmethod
+    def from_config(cls, config: PreTrainedConfig) -> "Scale":
+        return cls(*getattr(config, "iwfit_scale", ()))
+
+    def to_scores(self, outputs: np.ndarray) -> np.ndarray:
+        return self.centre + self.spread * outputs.reshape(-1).astype(float)
 
 
-def describe_score(metrics: Mapping[str, Any], key: str = "{}") -> str:
-    """Put the accuracy, or else the RMSE, into words. `key` is its name in `metrics`, with {} for the metric."""
-    if key.format("accuracy") in metrics:
-        return f"an accuracy of {metrics[key.format('accuracy')]:.1%}"
-    return f"an RMSE of {metrics[key.format('rmse')]:.4g}"
+def output_names(config: PreTrainedConfig) -> list[str]:
+    return [name for _, name in sorted(config.id2label.items())]
+
+
+@dataclass(frozen=True)
+class LabelCounts:
+    """What the training rows say about their classes, by name. Regression has none."""
+
+    rows: Mapping[str, int] = field(default_factory=dict)
+    weights: Mapping[str, float] = field(default_factory=dict)  # empty unless the job weights the classes
+    every_row_has_a_label: bool = True
+
+    @classmethod
+    def from_split(cls, split: datasets.Dataset, weighting: WeightingConfig | None = None) -> "LabelCounts":
+        """Count the labels. Class weights in `weighting` are "balanced", or keyed by the labels' names."""
+        counts = dataset_problem(split).count_labels(split["label"][:])
+        weights = weighting and ("balanced" if weighting.group_column else weighting.class_weights)
+        if weights == "balanced":
+            weights = {name: len(split) / rows for name, rows in counts.rows.items()}
+        if isinstance(weights, Mapping):
+            return replace(counts, weights={name: weights.get(name, 1.0) for name in counts.rows})
+        return counts
+
+    @property
+    def rare(self) -> list[str]:
+        """The rare classes, the rarest first."""
+        largest = max(self.rows.values(), default=0)
+        return [
+            name
+            for name in sorted(self.rows, key=self.rows.__getitem__)
+            if self.rows[name] <= largest / RARE_CLASS_RATIO
+        ]
+
+    @property
+    def is_skewed(self) -> bool:
+        return bool(self.rare) and len(self.rare) >= SKEWED_SHARE * len(self.rows)
+
+    @property
+    def accuracy_misleads(self) -> bool:
+        return self.is_skewed or bool(self.weights)
 
 
 @dataclass(frozen=True)
@@ -40,9 +105,32 @@ class Problem(ABC):
     """
 
     name: ClassVar[str]
-    metrics: ClassVar[dict[str, Metric]]  # the first is the main metric, which a summary shows
+    has_classes: ClassVar[bool]
+    metrics: ClassVar[dict[str, Metric]]  # the first is the main metric
     epoch_metrics: ClassVar[list[str]]  # those that can choose the best epoch, with the default first
+    compared_metrics: ClassVar[list[str]]  # those that two models' difference is given for
+    summary_metrics: ClassVar[list[str]]  # those that a job's summary gives beside the main one
+    main_title: ClassVar[str]
+    pipeline_arguments: ClassVar[str] = ""  # what a call of `pipeline` needs beside the text
+
     output_names: Sequence[str]
+    calibration: Calibration = field(default_factory=Calibration)
+    scale: Scale = field(default_factory=Scale)
+
+    @property
+    def description(self) -> str:
+        return PROBLEM_DESCRIPTIONS[self.name]
+
+    @property
+    def main_metric(self) -> str:
+        return next(iter(self.metrics))
+
+    @classmethod
+    def epoch_metric(cls, counts: LabelCounts) -> str:
+        """Return the metric that chooses the best epoch by default."""
+        return cls.epoch_metrics[0]
+
+    # Labels and logits
 
     @abstractmethod
     def encode(self, label: Any, ids: ClassIds) -> Any:
@@ -56,28 +144,34 @@ class Problem(ABC):
     def decode_logits(self, logits: np.ndarray) -> np.ndarray:
         """Convert logits to predictions."""
 
-    @abstractmethod
-    def loss(self, true: np.ndarray, logits: np.ndarray) -> float: ...
-
-    @abstractmethod
-    def constant_baseline_metrics(self, true: np.ndarray) -> dict[str, float]:
-        """Score the best prediction that ignores the text."""
-
-    @abstractmethod
-    def prediction_columns(self, logits: np.ndarray) -> dict[str, np.ndarray]:
-        """Return the columns that `iwfit predict` adds."""
-
-    @abstractmethod
-    def summary(self, results: Mapping[str, Any]) -> Iterator[str]:
-        """Yield the lines that end a job, with its test results. The last one has the baseline's score."""
-
-    @property
-    def main_metric(self) -> str:
-        return next(iter(self.metrics))
-
     def references(self, labels: Sequence[Any], ids: ClassIds) -> np.ndarray:
         """Convert the rows' labels to references."""
         return self.decode_labels(np.array([self.encode(label, ids) for label in labels]))
+
+    def count_labels(self, labels: Sequence[Any]) -> LabelCounts:
+        return LabelCounts()
+
+    def calibrated_logits(self, logits: np.ndarray) -> np.ndarray:
+        """Return the logits that give honest probabilities, without the shift of a threshold or of class weights."""
+        return logits
+
+    def uncalibrated(self, counts: LabelCounts) -> "Problem":
+        """Return the problem of a model that has just been trained on those labels."""
+        return replace(self, calibration=Calibration())
+
+    def fit_calibration(self, true: np.ndarray, logits: np.ndarray, counts: LabelCounts) -> Calibration:
+        """Fit on held-out rows. The offsets are meant for logits that have been divided by the temperature."""
+        return Calibration()
+
+    @abstractmethod
+    def prediction_columns(self, logits: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the columns that `iwfit predict` adds before `source_row`."""
+
+    def confidence_columns(self, logits: np.ndarray, threshold: float | None) -> dict[str, np.ndarray]:
+        """Return the columns that `iwfit predict` adds last. Rows below the threshold need review."""
+        return {}
+
+    # Metrics
 
     def compute_metric(self, name: str, true: np.ndarray, predicted: np.ndarray) -> float:
         """Compute one metric. It is NaN where it is undefined."""
@@ -89,17 +183,58 @@ class Problem(ABC):
     def compute_metrics(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
         return {name: self.compute_metric(name, true, predicted) for name in self.metrics}
 
-    def score(self, true: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
-        """Compute what a job and `iwfit evaluate` both report: the loss, every metric, and the constant baseline."""
-        scores: dict[str, Any] = {"samples": len(true), "loss": float(self.loss(true, logits))}
-        scores |= self.compute_metrics(true, self.decode_logits(logits)) | self.constant_baseline_metrics(true)
-        if "accuracy" in scores:
-            scores["accuracy_interval"] = accuracy_interval(scores["accuracy"], len(true))
-        return scores
+    def score(self, true: np.ndarray, logits: np.ndarray) -> dict[str, Any]:  # OLD
+        return {"samples": len(true)} | self.compute_metrics(true, self.decode_logits(logits))
+
+    def main_score(self, labels: np.ndarray, logits: np.ndarray) -> float:
+        """Compute the main metric from encoded labels and logits."""
+        return self.compute_metric(self.main_metric, self.decode_labels(labels), self.decode_logits(logits))
+
+    @abstractmethod
+    def loss(self, true: np.ndarray, logits: np.ndarray) -> float: ...
+
+    @abstractmethod
+    def main_interval(self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None) -> list[float]: ...
+
+    @abstractmethod
+    def difference_interval(
+        self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
+    ) -> list[float]:
+        """Return the paired interval for two models' difference in one of `compared_metrics`."""
+
+    @abstractmethod
+    def constant_baseline_metrics(self, true: np.ndarray) -> dict[str, float]:
+        """Score the best prediction that ignores the text."""
+
+    def metrics_by_class(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, dict[str, float]]:
+        """Return each class's counts, precision, recall and F1. A metric that is undefined is NaN."""
+        return {}
+
+    def detailed_metrics(self, true: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
+        """Compute what `iwfit evaluate` gives beyond a job's results."""
+        return {}
+
+    def subgroup_classes(self, true: np.ndarray) -> np.ndarray | None:
+        """Return each row's class by name, if the worst group is a group's worst class."""
+        return None
+
+    @abstractmethod
+    def linear_model(self, counts: LabelCounts) -> BaseEstimator:
+        """Return the baseline's model, which is fitted to references."""
+
+
+def _classifier(counts: LabelCounts) -> LinearSVC:
+    class_weight = "balanced" if counts.accuracy_misleads else None
+    return LinearSVC(tol=0.1, class_weight=class_weight, random_state=0)  # liblinear's own tolerance
 
 
 class ClassificationProblem(Problem):
     """What single-label and multi-label classification share."""
+
+    has_classes = True
+    compared_metrics = ["accuracy", "macro_f1"]
+    summary_metrics = ["macro_f1"]
+    weighted_metric: ClassVar[str]  # judges a model that was trained with class weights
 
     @abstractmethod
     def probabilities(self, logits: np.ndarray) -> np.ndarray: ...
@@ -109,46 +244,137 @@ class ClassificationProblem(Problem):
         """Return the probability of each row's prediction."""
 
     @abstractmethod
-    def predicted_labels(self, logits: np.ndarray) -> list[str]: ...
+    def indicators(self, predicted: np.ndarray) -> np.ndarray:
+        """Convert references or predictions to a boolean for each row and class."""
 
     @abstractmethod
     def as_softmax_inputs(self, true: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return classes and logits for a softmax cross-entropy. With several labels, each is a yes-or-no choice."""
 
+    @abstractmethod
+    def _prior_logits(self, rows: np.ndarray) -> np.ndarray:
+        """Return the logits of a model that knows only how many rows each class has."""
+
+    def _by_output(self, values: Mapping[str, float], default: float = 0.0) -> np.ndarray:
+        return np.array([values.get(name, default) for name in self.output_names], np.float32)
+
+    def _by_name(self, values: np.ndarray) -> dict[str, float]:
+        return {name: float(value) for name, value in zip(self.output_names, values) if value}
+
+    def _decision_logits(self, logits: np.ndarray) -> np.ndarray:
+        offsets = self.calibration.decision_offsets
+        return logits + self._by_output(offsets) if offsets else logits
+
+    def calibrated_logits(self, logits: np.ndarray) -> np.ndarray:
+        offsets = self.calibration.probability_offsets
+        return logits + self._by_output(offsets) if offsets else logits
+
+    def count_labels(self, labels: Sequence[Any]) -> LabelCounts:
+        ids, rows = np.unique(np.hstack(labels).astype(int), return_counts=True)
+        counts = {self.output_names[class_id]: int(count) for class_id, count in zip(ids, rows)}
+        return LabelCounts(counts, every_row_has_a_label=all(label != [] for label in labels))
+
+    def _share_direction(self, true: np.ndarray, counts: LabelCounts) -> np.ndarray:
+        """Return the direction in which class weights or skew may have moved the logits, or zeros."""
+        if counts.weights:
+            weights = self._by_output(counts.weights, 1.0)
+            return np.log(np.maximum(weights, weights.max() / 1000))
+        has_rare_rows = self.indicators(true).any(0)[np.isin(self.output_names, counts.rare)].any()
+        if counts.is_skewed and has_rare_rows:
+            return self._prior_logits(self._by_output(counts.rows, max(counts.rows.values())))
+        return np.zeros(len(self.output_names))
+
+    def fit_calibration(self, true: np.ndarray, logits: np.ndarray, counts: LabelCounts) -> Calibration:
+        direction = self._share_direction(true, counts)
+        _, directions = self.as_softmax_inputs(true, np.broadcast_to(direction, logits.shape))
+        temperature, shift = fit_scaling(*self.as_softmax_inputs(true, logits), directions)
+        offsets = self._by_name(shift * direction)
+        calibration = replace(self.calibration, temperature=temperature, probability_offsets=offsets)
+        logits = logits / temperature
+        if direction.any() and not counts.weights:  # with class weights, the user has set the thresholds
+            calibration = self._with_rare_class_thresholds(calibration, logits, counts)
+        fitted = replace(self, calibration=calibration)
+        correct = self.correct(true, fitted.decode_logits(logits))
+        return replace(calibration, review_thresholds=fit_review_thresholds(fitted.confidence(logits), correct))
+
+    def _with_rare_class_thresholds(
+        self, calibration: Calibration, logits: np.ndarray, counts: LabelCounts
+    ) -> Calibration:
+        largest = max(counts.rows.values())
+        rarity = np.log(largest / self._by_output(counts.rows, largest))
+        probability_offsets = self._by_output(calibration.probability_offsets)
+        calibrated = logits + probability_offsets
+        offsets = fit_rare_class_offsets(
+            self.probabilities(calibrated),
+            rarity,
+            lambda offsets: self.indicators(self.decode_logits(calibrated + offsets)),
+        )
+        return replace(calibration, decision_offsets=self._by_name(probability_offsets + offsets))
+
+    def prediction_columns(self, logits: np.ndarray) -> dict[str, np.ndarray]:
+        names = np.array(self.output_names, dtype=object)
+        labels = np.array(["; ".join(names[row]) for row in self.indicators(self.decode_logits(logits))], dtype=object)
+        probabilities = zip(self.output_names, self.probabilities(logits).T)
+        return {"predicted_label": labels, **{f"probability_{name}": column for name, column in probabilities}}
+
+    def confidence_columns(self, logits: np.ndarray, threshold: float | None) -> dict[str, np.ndarray]:
+        confidence = self.confidence(logits)
+        return {"confidence": confidence} | ({} if threshold is None else {"needs_review": confidence < threshold})
+
     def correct(self, true: np.ndarray, predicted: np.ndarray) -> np.ndarray:
         return (predicted == true).reshape(len(true), -1).all(1)
 
     def loss(self, true: np.ndarray, logits: np.ndarray) -> float:
-        classes, logits = self.as_softmax_inputs(true, logits)
-        return -special.log_softmax(logits, axis=1)[np.arange(len(classes)), classes].mean()
+        classes, logits = self.as_softmax_inputs(true, self.calibrated_logits(logits))
+        return float(-special.log_softmax(logits, axis=1)[np.arange(len(classes)), classes].mean())
+
+    def main_interval(self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None) -> list[float]:
+        return accuracy_interval(self.correct(true, predicted), clusters)
+
+    def difference_interval(
+        self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
+    ) -> list[float]:
+        if name == "accuracy":
+            return paired_accuracy_interval(self.correct(true, first), self.correct(true, other), clusters)
+        totals = [macro_f1_totals(self.indicators(true), self.indicators(predicted)) for predicted in (first, other)]
+        return resampled_interval(totals[0], totals[1], clusters)
 
     def constant_baseline_metrics(self, true: np.ndarray) -> dict[str, float]:
-        _, counts = np.unique(true, axis=0, return_counts=True)
-        return {"majority_baseline": float(counts.max() / len(true))}
+        answers, counts = np.unique(true, axis=0, return_counts=True)
+        constant = np.broadcast_to(answers[counts.argmax()], true.shape)
+        return {
+            "majority_baseline": float(counts.max() / len(true)),
+            f"majority_baseline_{self.weighted_metric}": self.compute_metric(self.weighted_metric, true, constant),
+        }
 
     def metrics_by_class(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, dict[str, float]]:
-        """Return each class's counts, precision, recall and F1. A metric that is undefined is NaN."""
         ids = np.arange(len(self.output_names))
         with warnings.catch_warnings(action="ignore"):
             scores = sklearn_metrics.precision_recall_fscore_support(true, predicted, labels=ids, zero_division=np.nan)
-        counts = predicted.sum(0) if predicted.ndim > 1 else np.bincount(predicted, minlength=len(ids))
+        counts = self.indicators(predicted).sum(0)
         return {
             name: {"rows": int(rows), "predicted": int(count), "precision": precision, "recall": recall, "f1": f1}
             for name, count, precision, recall, f1, rows in zip(self.output_names, counts, *scores)
         }
 
-    def prediction_columns(self, logits: np.ndarray) -> dict[str, np.ndarray]:
-        probabilities = zip(self.output_names, self.probabilities(logits).T)
-        labels = np.array(self.predicted_labels(logits), dtype=object)
-        return {"predicted_label": labels, **{f"probability_{name}": column for name, column in probabilities}}
-
-    def summary(self, results: Mapping[str, Any]) -> Iterator[str]:
-        accuracy = "Accuracy of whole sets of labels" if self.name == MULTI_LABEL else "Accuracy"
-        yield f"macro F1 (the mean over classes) is {results['test_macro_f1']:.3f}. {accuracy}, with its 95% interval:"
-        for title, key in [("before fine-tuning", "test_accuracy_before"), ("after fine-tuning", "test_accuracy")]:
-            low, high = results[f"{key}_interval"]
-            yield f"  {title:18} {results[key]:6.1%}  ({low:.1%} to {high:.1%})"
-        yield f"  {'baseline':18} {results['baseline_accuracy']:6.1%}"
+    def detailed_metrics(self, true: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
+        """Compute each class's metrics, the calibration error, and the accuracy of the surest rows."""
+        predicted = self.decode_logits(logits)
+        confidence = self.confidence(logits)
+        correct = self.correct(true, predicted)
+        rows = pd.DataFrame({"confidence": confidence, "accuracy": correct})
+        by_bin = rows.groupby(np.minimum(confidence * CONFIDENCE_BINS, CONFIDENCE_BINS - 1).astype(int))
+        bins = by_bin.mean().assign(rows=by_bin.size())
+        coverage = []
+        for threshold in pd.unique(np.quantile(confidence, np.arange(9, -1, -1) / 10, method="higher")):
+            answered = confidence >= threshold
+            coverage.append({"share": answered.mean(), "accuracy": correct[answered].mean(), "threshold": threshold})
+        return {
+            "classes": self.metrics_by_class(true, predicted),
+            "calibration_error": float(np.average((bins.confidence - bins.accuracy).abs(), weights=bins.rows)),
+            "calibration": bins.to_dict("records"),
+            "coverage": coverage,
+        }
 
 
 def _f1(true: np.ndarray, predicted: np.ndarray, average: str) -> float:
@@ -158,8 +384,20 @@ def _f1(true: np.ndarray, predicted: np.ndarray, average: str) -> float:
 
 class SingleLabelProblem(ClassificationProblem):
     name = SINGLE_LABEL
-    metrics = {"accuracy": sklearn_metrics.accuracy_score, "macro_f1": partial(_f1, average="macro")}
-    epoch_metrics = ["accuracy", "macro_f1", "loss"]
+    metrics = {
+        "accuracy": sklearn_metrics.accuracy_score,
+        "macro_f1": partial(_f1, average="macro"),
+        "balanced_accuracy": sklearn_metrics.balanced_accuracy_score,
+    }
+    epoch_metrics = ["accuracy", "macro_f1", "balanced_accuracy", "loss"]
+    weighted_metric = "balanced_accuracy"
+    main_title = "Accuracy"
+
+    @classmethod
+    def epoch_metric(cls, counts: LabelCounts) -> str:
+        if counts.weights:
+            return cls.weighted_metric
+        return "macro_f1" if counts.is_skewed else "accuracy"
 
     def encode(self, label: int, ids: ClassIds) -> int:
         return ids[label]
@@ -168,25 +406,56 @@ class SingleLabelProblem(ClassificationProblem):
         return labels
 
     def decode_logits(self, logits: np.ndarray) -> np.ndarray:
-        return logits.argmax(1)
+        return self._decision_logits(logits).argmax(1)
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return special.softmax(logits, axis=1)
+        return special.softmax(self.calibrated_logits(logits), axis=1)
 
     def confidence(self, logits: np.ndarray) -> np.ndarray:
-        return self.probabilities(logits).max(1)
+        return self.probabilities(logits)[np.arange(len(logits)), self.decode_logits(logits)]
 
-    def predicted_labels(self, logits: np.ndarray) -> list[str]:
-        return [self.output_names[best] for best in logits.argmax(1)]
+    def indicators(self, predicted: np.ndarray) -> np.ndarray:
+        return predicted[:, None] == np.arange(len(self.output_names))
 
     def as_softmax_inputs(self, true: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return true, logits
 
+    def _prior_logits(self, rows: np.ndarray) -> np.ndarray:
+        return np.log(rows / rows.max())
+
+    def detailed_metrics(self, true: np.ndarray, logits: np.ndarray) -> dict[str, Any]:
+        mistakes = Counter((label, other) for label, other in zip(true, self.decode_logits(logits)) if label != other)
+        confusions = [
+            {"label": self.output_names[label], "predicted": self.output_names[other], "rows": rows}
+            for (label, other), rows in mistakes.most_common()
+        ]
+        return super().detailed_metrics(true, logits) | {"confusions": confusions}
+
+    def subgroup_classes(self, true: np.ndarray) -> np.ndarray:
+        return np.array(self.output_names)[true]
+
+    def linear_model(self, counts: LabelCounts) -> BaseEstimator:
+        return _classifier(counts)
+
 
 class MultiLabelProblem(ClassificationProblem):
     name = MULTI_LABEL
-    metrics = SingleLabelProblem.metrics | {"micro_f1": partial(_f1, average="micro")}
+    metrics = {
+        "accuracy": sklearn_metrics.accuracy_score,
+        "macro_f1": partial(_f1, average="macro"),
+        "micro_f1": partial(_f1, average="micro"),
+    }
     epoch_metrics = ["loss", "accuracy", "macro_f1", "micro_f1"]  # whole sets of labels are seldom right
+    weighted_metric = "macro_f1"
+    main_title = "Accuracy of whole sets of labels"
+    pipeline_arguments = ", top_k=None"
+
+    @classmethod
+    def epoch_metric(cls, counts: LabelCounts) -> str:
+        return cls.weighted_metric if counts.weights else "loss"
+
+    def uncalibrated(self, counts: LabelCounts) -> Problem:
+        return replace(self, calibration=Calibration(at_least_one_label=counts.every_row_has_a_label))
 
     def encode(self, label: list[int], ids: ClassIds) -> np.ndarray:
         row = np.zeros(len(self.output_names), np.float32)
@@ -197,25 +466,35 @@ class MultiLabelProblem(ClassificationProblem):
         return labels > 0.5
 
     def decode_logits(self, logits: np.ndarray) -> np.ndarray:
-        return logits > 0
+        logits = self._decision_logits(logits)
+        predicted = logits > 0
+        if self.calibration.at_least_one_label:
+            predicted[np.arange(len(logits)), logits.argmax(1)] = True
+        return predicted
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return special.expit(logits)
+        return special.expit(self.calibrated_logits(logits))
 
     def confidence(self, logits: np.ndarray) -> np.ndarray:
-        return special.expit(np.abs(logits)).prod(1)
+        calibrated = self.calibrated_logits(logits)
+        return special.expit(np.where(self.decode_logits(logits), calibrated, -calibrated)).prod(1)
 
-    def predicted_labels(self, logits: np.ndarray) -> list[str]:
-        names = np.array(self.output_names, dtype=object)
-        return ["; ".join(names[row]) for row in logits > 0]
+    def indicators(self, predicted: np.ndarray) -> np.ndarray:
+        return predicted
 
     def as_softmax_inputs(self, true: np.ndarray, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return true.ravel().astype(int), np.stack([np.zeros(logits.size), logits.ravel()], axis=1)
 
+    def _prior_logits(self, rows: np.ndarray) -> np.ndarray:
+        return np.log(rows / rows.sum())
 
-@dataclass(frozen=True)
+    def linear_model(self, counts: LabelCounts) -> BaseEstimator:
+        return OneVsRestClassifier(_classifier(counts))
+
+
 class RegressionProblem(Problem):
     name = REGRESSION
+    has_classes = False
     metrics = {
         "rmse": sklearn_metrics.root_mean_squared_error,
         "mae": sklearn_metrics.mean_absolute_error,
@@ -224,7 +503,9 @@ class RegressionProblem(Problem):
         "spearman": lambda true, predicted: stats.spearmanr(true, predicted).statistic,
     }
     epoch_metrics = ["loss", "r2", "pearson", "spearman"]  # Trainer would take the highest error for the best
-    scale: Scale = field(default_factory=Scale)
+    compared_metrics = ["rmse", "mae"]
+    summary_metrics = ["pearson", "mae"]
+    main_title = "The root mean squared error (RMSE), where lower is better"
 
     def encode(self, label: float, ids: ClassIds) -> np.float32:
         return np.float32((label - self.scale.centre) / self.scale.spread)
@@ -238,23 +519,28 @@ class RegressionProblem(Problem):
     def decode_logits(self, logits: np.ndarray) -> np.ndarray:
         return self.scale.to_scores(logits)
 
-    def loss(self, true: np.ndarray, logits: np.ndarray) -> float:
-        return sklearn_metrics.mean_squared_error(true, self.decode_logits(logits))
-
-    def constant_baseline_metrics(self, true: np.ndarray) -> dict[str, float]:
-        return {"mean_baseline_rmse": float(true.std())}
-
     def prediction_columns(self, logits: np.ndarray) -> dict[str, np.ndarray]:
         if len(self.output_names) == 1:
             return {"prediction": logits[:, 0]}
         return {f"predicted_{name}": column for name, column in zip(self.output_names, logits.T)}
 
-    def summary(self, results: Mapping[str, Any]) -> Iterator[str]:
-        yield f"the correlation is {results['test_pearson']:.3f} and mean absolute error {results['test_mae']:.4g}."
-        yield "The root mean squared error (RMSE), where lower is better:"
-        yield f"  before fine-tuning {results['test_rmse_before']:.4g}"
-        yield f"  after fine-tuning  {results['test_rmse']:.4g}"
-        yield f"  baseline           {results['baseline_rmse']:.4g}"
+    def loss(self, true: np.ndarray, logits: np.ndarray) -> float:
+        return float(sklearn_metrics.mean_squared_error(true, self.decode_logits(logits)))
+
+    def main_interval(self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None) -> list[float]:
+        return resampled_interval(error_totals(predicted - true, power=2), clusters=clusters)
+
+    def difference_interval(
+        self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
+    ) -> list[float]:
+        power = 2 if name == "rmse" else 1
+        return resampled_interval(error_totals(first - true, power), error_totals(other - true, power), clusters)
+
+    def constant_baseline_metrics(self, true: np.ndarray) -> dict[str, float]:
+        return {"mean_baseline_rmse": float(true.std())}
+
+    def linear_model(self, counts: LabelCounts) -> BaseEstimator:
+        return Ridge()
 
 
 PROBLEMS: dict[str, type[Problem]] = {
@@ -266,6 +552,10 @@ PROBLEMS: dict[str, type[Problem]] = {
 
 def problem_for(config: PreTrainedConfig) -> Problem:
     """Return the problem type of the model with that config."""
-    if model_problem_type(config) == REGRESSION:
-        return RegressionProblem(output_names(config), Scale.from_config(config))
-    return PROBLEMS[model_problem_type(config)](output_names(config))
+    problem_class = PROBLEMS[model_problem_type(config)]
+    return problem_class(output_names(config), Calibration.from_config(config), Scale.from_config(config))
+
+
+def dataset_problem(split: datasets.Dataset) -> Problem:
+    """Return the problem type of a split, with the classes as the split numbers them."""
+    return PROBLEMS[dataset_problem_type(split)](label_names(split))

@@ -1,31 +1,51 @@
-"""`iwfit evaluate`: loads the models and the rows, and matches their labels by name."""
+"""`iwfit evaluate`: scores a model on labelled rows, alone or against another, with labels matched by name."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import numpy as np
+import pandas as pd
 from transformers import PreTrainedConfig
 
 from ..data.loading import load_test_rows
 from ..data.options import ReadOptions, require_column
-from ..data.problems import PROBLEM_DESCRIPTIONS, REGRESSION, label_names, model_problem_type
-from ..data.repeats import has_key_among, warn_of_overlap
+from ..data.repeats import has_key_among, text_keys, warn_of_overlap
 from ..data.spelling import label_finder
-from ..evaluation import findings
-from ..evaluation.problems import PROBLEMS
+from ..evaluation.calibration import Calibration
+from ..evaluation.problems import Problem, Scale, dataset_problem, output_names, problem_for
+from ..evaluation.scores import (
+    ERRORS,
+    TITLES,
+    Predictions,
+    describe_score,
+    format_interval,
+    format_metric,
+    score,
+    score_difference,
+    score_groups,
+)
+from ..models.tokenizer import warn_of_unknown_tokens
 from ..report.saved_rows import TEST_AS_GIVEN_FILE, saved_split
 from ..utils.files import versioned_json, write_text
 from ..utils.messages import InputError, listing, say, warn
 from ..weighting.groups import read_groups
 from . import backbones
-from .heads import output_names
-from .predict import InferenceSettings, Predictor
+from .predict import InferenceSettings, Predictor, progress_bar
+from .results import describe_uncorrected
 from .seen_texts import SeenTexts
 from .settings import flag
 
 FORMAT_VERSION = 1
+MAX_TABLE_ROWS = 30
+_DIFFERENCE_FORMATS = {"accuracy": "{:+.2%}", "macro_f1": "{:+.3f}", "rmse": "{:+.3g}", "mae": "{:+.3g}"}
+LOGITS = "iwfit:logits"  # OLD
+
+
+def scored_rows(folder, *file):  # OLD
+    return saved_split(folder, "test", *file)
 
 
 @dataclass(frozen=True)
@@ -39,14 +59,14 @@ class EvaluationSettings(InferenceSettings):
 
 def _load_rows(model: str, file: str | None, options: ReadOptions, config: PreTrainedConfig) -> datasets.Dataset:
     """Read the file's test rows, or without a file those that the model's job has saved."""
-    problem = model_problem_type(config)
-    if options.problem_type not in (None, problem):
-        raise InputError(f"{model} predicts {PROBLEM_DESCRIPTIONS[problem]}. Leave out --problem_type.")
+    problem = problem_for(config)
+    if options.problem_type not in (None, problem.name):
+        raise InputError(f"{model} predicts {problem.description}. Leave out --problem_type.")
     if file:
         columns = getattr(config, "iwfit_columns", {})
         as_trained = ReadOptions(columns.get("text"), columns.get("label"), columns.get("text_pair"))
-        return load_test_rows(file, replace(options, problem_type=problem), as_trained)
-    rows = saved_split(Path(model), "test")
+        return load_test_rows(file, replace(options, problem_type=problem.name), as_trained)
+    rows = scored_rows(Path(model))
     if rows is None:
         raise InputError(f"{model} has no test rows from an iwfit job. Name a labelled file after the model.")
     return rows
@@ -55,10 +75,28 @@ def _load_rows(model: str, file: str | None, options: ReadOptions, config: PreTr
 def _predict(model: str, config: PreTrainedConfig, rows: datasets.Dataset, settings: EvaluationSettings) -> np.ndarray:
     if getattr(config, "iwfit_columns", {}).get("text_pair") and "text_pair" not in rows.column_names:
         raise InputError(f"{model} was trained on pairs of texts. Name the second with --text_pair_column.")
-    warn_of_overlap(SeenTexts.from_model(model).trained, rows, "scored", f"the training rows of {model}")
-    table = rows.with_format("arrow")[:]
-    texts = [table[column] for column in ("text", "text_pair") if column in table.column_names]
-    return Predictor(model, config, settings).logits(texts, "the scored rows")
+    predictor = Predictor.load(model, config, settings)
+    texts = [rows[column][:] for column in ("text", "text_pair") if column in rows.column_names]
+    warn_of_unknown_tokens(predictor.tokenizer, texts[0], "the scored rows")
+    with progress_bar(len(rows)) as progress:
+        logits = predictor.logits(*texts, progress=progress)
+    predictor.say_cuts()
+    return logits
+
+
+def _out_of_fold(model: str, rows: datasets.Dataset) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return a mask of the rows that the model's job predicted out of fold, and the logits of those rows."""
+    scored = rows if LOGITS in rows.column_names else scored_rows(Path(model))
+    if scored is None or LOGITS not in scored.column_names:
+        return np.zeros(len(rows), bool), None
+    keys, first = np.unique(text_keys(scored), return_index=True)
+    found = pd.Index(keys).get_indexer(text_keys(rows))
+    return found >= 0, np.array(scored[LOGITS][:], np.float32)[first[found[found >= 0]]]
+
+
+def _has_seen(model: str, rows: datasets.Dataset) -> np.ndarray:
+    """Return a mask of the rows that the model was trained on."""
+    return has_key_among(rows, SeenTexts.from_model(model).trained)
 
 
 def _class_names(model: str, config: PreTrainedConfig, labels: list[str]) -> list[str]:
@@ -85,47 +123,166 @@ def _add_names(names: list[str], more: list[str]) -> list[int]:
     return list(map(names.index, more))
 
 
-def _score(
-    model: str, configs: dict[str, PreTrainedConfig], rows: datasets.Dataset, settings: EvaluationSettings
-) -> dict[str, Any]:
-    """Compute all the model's metrics on those rows. `configs` has its config, and that of `--against`."""
-    groups = None
-    if settings.by:
-        groups = read_groups(rows, require_column(rows.column_names, settings.by, "--by"))
+class _Outputs(NamedTuple):
+    """What a model gives for the rows."""
 
-    # The classes are those of the models and of the rows together.
-    problem_type = model_problem_type(configs[model])
-    names: list[str] = []
-    labels = rows["label"][:]
-    if problem_type == REGRESSION:
-        columns = {name: _add_names(names, ["score"]) for name in configs}
-        class_ids = {}
-    else:
-        present = np.unique(np.hstack(labels)).astype(int)
-        present_names = [label_names(rows)[label] for label in present]
-        columns = {name: _add_names(names, _class_names(name, configs[name], present_names)) for name in configs}
-        class_ids = dict(zip(present, _add_names(names, present_names)))
-    problem = PROBLEMS[problem_type](names)
-    true = problem.references(labels, class_ids)
-    logits = {name: np.full((len(rows), len(names)), -np.inf) for name in configs}  # for classes that a model lacks
-    for name, config in configs.items():
-        logits[name][:, columns[name]] = _predict(name, config, rows, settings)
+    predictions: Predictions
+    held_out: Predictions  # the same, with those of a fold in place of any that the model's job made out of fold
+    is_unseen: np.ndarray  # whether a row's `held_out` prediction comes from a model that never saw it
+    out_of_fold: bool  # whether any comes from a fold
 
-    metrics = findings.model_metrics(problem, true, logits[model])
-    unseen = ~has_key_among(rows, SeenTexts.from_model(model).trained)
-    if unseen.any() and not unseen.all():
-        predicted = problem.decode_logits(logits[model][unseen])
-        metrics["unseen"] = {"samples": int(unseen.sum()), **problem.compute_metrics(true[unseen], predicted)}
-    if groups is not None:
-        metrics |= {"by": settings.by} | findings.group_metrics(problem, true, logits[model], groups)
-    if settings.against:
-        other_logits = logits[settings.against]
-        against = {"model": settings.against} | findings.compare_models(problem, true, logits[model], other_logits)
-        if groups is not None:
+
+class _Scoring:
+    """Some labelled rows, and the models to score on them. The classes are those of all of them together."""
+
+    def __init__(self, configs: dict[str, PreTrainedConfig], rows: datasets.Dataset, settings: EvaluationSettings):
+        self.configs = configs
+        self.rows = rows.remove_columns([LOGITS]) if LOGITS in rows.column_names else rows
+        self.own_rows = rows
+        self.settings = settings
+        self.clusters = None
+        self.groups = None
+        if settings.by:
+            self.groups = read_groups(rows, require_column(rows.column_names, settings.by, "--by"))
+
+        problem = dataset_problem(rows)
+        labels = rows["label"][:]
+        present = list(problem.count_labels(labels).rows)
+        self.names: list[str] = []
+        self.columns = {
+            name: _add_names(self.names, _class_names(name, config, present) if problem.has_classes else ["score"])
+            for name, config in configs.items()
+        }
+        class_ids = dict(zip(map(problem.output_names.index, present), _add_names(self.names, present)))
+        self.true = replace(problem, output_names=self.names).references(labels, class_ids)
+
+    def problem(self, model: str) -> Problem:
+        """Return the model's problem over all the classes. Its own keep their spelling, which its offsets have."""
+        own = problem_for(self.configs[model])
+        spelling = dict(zip(self.columns[model], own.output_names)) if own.calibration != Calibration() else {}
+        names = [spelling.get(column, name) for column, name in enumerate(self.names)]
+        return replace(own, output_names=names, scale=Scale())
+
+    def _widen(self, model: str, logits: np.ndarray) -> Predictions:
+        wide = np.full((len(logits), len(self.names)), -np.inf)  # for classes that the model lacks
+        wide[:, self.columns[model]] = logits
+        return Predictions(self.true, wide, self.clusters)
+
+    def predict(self, model: str, own_rows: bool) -> _Outputs:
+        """Predict the rows. A job's `own_rows` that it scored out of fold are not predicted again."""
+        is_out_of_fold, stored = _out_of_fold(model, self.own_rows if own_rows else self.rows)
+        if own_rows and stored is not None:
+            predictions = self._widen(model, stored)
+            return _Outputs(predictions, predictions, is_out_of_fold, out_of_fold=True)
+        logits = _predict(model, self.configs[model], self.rows, self.settings)
+        predictions = held_out = self._widen(model, logits)
+        if is_out_of_fold.any():
+            logits[is_out_of_fold] = stored
+            held_out = self._widen(model, logits)
+        is_unseen = is_out_of_fold | ~_has_seen(model, self.rows)
+        return _Outputs(predictions, held_out, is_unseen, bool(is_out_of_fold.any()))
+
+    def _against(self, model: str, outputs: _Outputs, other: str) -> dict[str, Any]:
+        """Pair the two models' predictions, on the rows that neither had seen when it made them."""
+        other_outputs = self.predict(other, own_rows=False)
+        paired = outputs.is_unseen & other_outputs.is_unseen
+        if not paired.any():
+            raise InputError(
+                f"{model} or {other} was trained on each of these rows, so they cannot be compared on them. Name a "
+                "labelled file of new rows after the model."
+            )
+        problem, other_problem = self.problem(model), self.problem(other)
+        ours, theirs = outputs.held_out[paired], other_outputs.held_out[paired]
+        predicted = problem.decode_logits(ours.logits), other_problem.decode_logits(theirs.logits)
+        against = {"model": other, "unseen_samples": int(paired.sum())}
+        against |= score_difference(problem, self.true[paired], *predicted, ours.clusters)
+        if self.groups is not None:
             worst = f"worst_group_{problem.main_metric}"
-            against[worst] = findings.group_metrics(problem, true, other_logits, groups)[worst]
-        metrics["against"] = against
-    return metrics
+            against[worst] = score_groups(other_problem, theirs, self.groups[paired])[worst]
+        return against
+
+    def metrics(self, model: str, own_rows: bool) -> dict[str, Any]:
+        """Compute all that the command prints. `own_rows` says whether the rows are those of the model's job."""
+        problem = self.problem(model)
+        outputs = self.predict(model, own_rows)
+        metrics = score(problem, outputs.predictions) | problem.detailed_metrics(self.true, outputs.predictions.logits)
+        if own_rows and outputs.out_of_fold:
+            metrics["out_of_fold"] = True
+        else:
+            warn_of_overlap(SeenTexts.from_model(model).trained, self.rows, "scored", f"the training rows of {model}")
+            if outputs.is_unseen.any() and (outputs.out_of_fold or not outputs.is_unseen.all()):
+                unseen = score(problem, outputs.held_out[outputs.is_unseen])
+                metrics["unseen"] = unseen | {"out_of_fold": outputs.out_of_fold}
+        if self.groups is not None:
+            metrics |= {"by": self.settings.by} | score_groups(problem, outputs.predictions, self.groups)
+        if self.settings.against:
+            metrics["against"] = self._against(model, outputs, self.settings.against)
+        return metrics
+
+
+def _table(title: str, rows: list[dict[str, Any]]) -> str:
+    table = pd.DataFrame(rows[:MAX_TABLE_ROWS]).to_string(index=False, float_format="{:.3f}".format, na_rep="-")
+    if len(rows) > MAX_TABLE_ROWS:
+        table += f"\n--output has {len(rows) - MAX_TABLE_ROWS:,} more."
+    return f"\n{title}\n{table}"
+
+
+def _format_differences(against: dict[str, Any]) -> Iterator[str]:
+    rows = f"the {against['unseen_samples']:,} rows that neither had seen"
+    yield f"\nThe difference from {against['model']} on {rows}, with 95% intervals:"
+    for name, form in _DIFFERENCE_FORMATS.items():
+        if name in against:
+            low, high = against[f"{name}_difference_interval"]
+            is_better = high < 0 if name in ERRORS else low > 0
+            verdict = "better" if is_better else "worse"
+            if low <= 0 <= high:
+                verdict = "no measurable difference"
+            numbers = f"{form} ({form} to {form})".format(against[f"{name}_difference"], low, high).replace("%", "")
+            yield f"  {'accuracy, in points' if name == 'accuracy' else TITLES[name]}: {numbers}, {verdict}"
+    yield "The intervals cover the choice of rows. Training with another seed would change each model's scores."
+
+
+def _format_metrics(metrics: dict[str, Any], model: str) -> Iterator[str]:
+    """Yield the lines that `iwfit evaluate` prints."""
+    how = ", each predicted by the fold that left it out" if metrics.get("out_of_fold") else ""
+    yield f"{model} on {metrics['samples']:,} rows{how}"
+    for name, title in TITLES.items():
+        if name in metrics:
+            interval = metrics.get(f"{name}_interval")
+            line = f"  {title}: {format_metric(name, metrics[name])}"
+            yield f"{line} (95% interval: {format_interval(name, interval)})" if interval else line
+    if "majority_baseline" in metrics:
+        yield f"  majority baseline: {metrics['majority_baseline']:.1%}, by always giving the commonest answer"
+        yield f"  calibration error: {metrics['calibration_error']:.1%}, the mean gap between confidence and accuracy"
+    else:
+        yield f"  baseline: an RMSE of {metrics['mean_baseline_rmse']:.4g}, by always answering the mean"
+    if "unseen" in metrics:
+        unseen = metrics["unseen"]
+        rows = "that it was not trained on"
+        if unseen.get("out_of_fold"):
+            rows += ", or that a fold left out"
+        yield f"  On the {unseen['samples']:,} rows {rows}, it has {describe_score(unseen)}."
+    if "classes" in metrics:
+        classes = [{"class": name} | scores for name, scores in metrics["classes"].items()]
+        yield _table("By class, the worst first", sorted(classes, key=lambda row: np.nan_to_num(row["f1"], nan=2)))
+        if metrics.get("confusions"):
+            yield _table("The commonest mistakes", metrics["confusions"][:10])
+        yield _table("Accuracy on the share of the rows whose confidence reaches a threshold", metrics["coverage"])
+    if "groups" in metrics:
+        groups = [{"group": name} | scores for name, scores in metrics["groups"].items()]
+        yield _table(f"By {metrics['by']}, the worst first", groups)
+        if "groups_by_class" in metrics:
+            yield _table(f"By {metrics['by']} and class, the worst first", metrics["groups_by_class"])
+        yield f"\nThe worst group has {describe_score(metrics, 'worst_group_{}')}."
+        if "against" in metrics:
+            yield f"That of {metrics['against']['model']} has {describe_score(metrics['against'], 'worst_group_{}')}."
+    if "against" in metrics:
+        yield from _format_differences(metrics["against"])
+    if "as_given" in metrics:
+        as_given = metrics["as_given"]
+        yield f"\n{describe_uncorrected(as_given['samples'], describe_score(as_given))}"
+        if "against" in as_given:
+            yield f"{as_given['against']['model']} has {describe_score(as_given['against'])} on them."
 
 
 def evaluate(model: str, file: str | None, settings: EvaluationSettings, options: ReadOptions) -> None:
@@ -135,20 +292,21 @@ def evaluate(model: str, file: str | None, settings: EvaluationSettings, options
         raise InputError(f"--output {output} must be a new .json file in a folder that exists.")
     models = filter(None, [model, settings.against])
     configs = {name: backbones.load_classifier_config(name, settings.trust_remote_code) for name in models}
-    problem_type = model_problem_type(configs[model])
+    problem = problem_for(configs[model])
     for name, config in configs.items():
-        if model_problem_type(config) != problem_type:
-            other = PROBLEM_DESCRIPTIONS[model_problem_type(config)]
+        other = problem_for(config)
+        if other.name != problem.name:
             raise InputError(
-                f"{model} predicts {PROBLEM_DESCRIPTIONS[problem_type]}, and {name} {other}. Score each alone."
+                f"{model} predicts {problem.description}, and {name} {other.description}. Score each alone."
             )
-        if problem_type == REGRESSION and config.num_labels > 1:
+        if not other.has_classes and config.num_labels > 1:
             raise InputError(f"{name} gives several scores a row, and a label column holds one. Use iwfit predict.")
-    metrics = _score(model, configs, _load_rows(model, file, options, configs[model]), settings)
-    uncorrected = None if file else saved_split(Path(model), "test", TEST_AS_GIVEN_FILE)
+    rows = _load_rows(model, file, options, configs[model])
+    metrics = _Scoring(configs, rows, settings).metrics(model, own_rows=not file)
+    uncorrected = None if file else scored_rows(Path(model), TEST_AS_GIVEN_FILE)
     if uncorrected is not None:
-        metrics["as_given"] = _score(model, configs, uncorrected, settings)
-    say("\n".join(["", *findings.format_metrics(metrics, model)]))
+        metrics["as_given"] = _Scoring(configs, uncorrected, settings).metrics(model, own_rows=True)
+    say("\n".join(["", *_format_metrics(metrics, model)]))
     if output:
         write_text(output, versioned_json(metrics, FORMAT_VERSION))
         say(f"\nWrote {output}")

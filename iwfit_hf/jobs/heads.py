@@ -1,38 +1,25 @@
-"""Fits a model's output layer to the data: its classes by name, or its scores by their scale."""
+"""Changes a model's output layer: its classes by name, the scale of its scores, and its calibration."""
 
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
+import datasets
 import numpy as np
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from ..data.problems import REGRESSION, SINGLE_LABEL, model_problem_type
+from ..data.labels import REGRESSION, SINGLE_LABEL, dataset_problem_type, model_problem_type
+from ..data.repeats import column_values
 from ..data.spelling import label_finder, label_key, sort_labels
+from ..evaluation.calibration import Calibration
+from ..evaluation.problems import LabelCounts, Scale, output_names, problem_for
+from ..evaluation.scores import Predictions
 from ..utils.messages import InputError, listing, say, suggestion
 from ..utils.sharding import gathered_parameters
 
 OUTPUT_LAYER = re.compile(r"(^|\.)(out_proj|classifier|score|logits_proj)(\.modules_to_save\.\w+)?$")  # or PEFT's copy
-
-
-class Scale(NamedTuple):
-    """A score is `centre + spread * output`. Training in those units lets one learning rate suit any scores."""
-
-    centre: float = 0.0
-    spread: float = 1.0
-
-    @classmethod
-    def from_config(cls, config: PreTrainedConfig) -> "Scale":
-        return cls(*getattr(config, "iwfit_scale", ()))
-
-    def to_scores(self, outputs: np.ndarray) -> np.ndarray:
-        return self.centre + self.spread * outputs.reshape(-1).astype(float)
-
-
-def output_names(config: PreTrainedConfig) -> list[str]:
-    return [name for _, name in sorted(config.id2label.items())]
 
 
 def resolve_label_map(label_map: dict[str, str], earlier: list[str], target: list[str]) -> dict[str, str]:
@@ -87,7 +74,7 @@ def _replace_outputs(model: PreTrainedModel, names: list[str], old_ids: dict[str
     model.config.label2id = {name: row for row, name in enumerate(names)}
     model.config.problem_type = problem
     vars(model.config).pop("iwfit_scale", None)
-    vars(model.config).pop("iwfit_temperature", None)
+    Calibration().store(model.config)
     model.num_labels = len(names)
 
 
@@ -156,7 +143,7 @@ def apply_temperature(model: PreTrainedModel, temperature: float) -> None:
         with gathered_parameters(model, layer):
             for parameter in layer.parameters():
                 parameter.div_(temperature)
-    model.config.iwfit_temperature = temperature  # marks the model as calibrated
+    model.config.iwfit_temperature = temperature  # OLD
 
 
 def match_scores(model: PreTrainedModel, known: Sequence[str], scores: np.ndarray, stage: str) -> None:
@@ -172,3 +159,56 @@ def match_scores(model: PreTrainedModel, known: Sequence[str], scores: np.ndarra
     model.config.problem_type = REGRESSION
     output = "keeps its trained output layer" if kept else "gets a new output layer"
     say(f"{stage} scores run from {scores.min():g} to {scores.max():g}. The model {output}.")
+
+
+def match_outputs(
+    model: PreTrainedModel, known: Sequence[str], train: datasets.Dataset, wanted: Sequence[str], stage: str
+) -> None:
+    """Give the model the outputs that the training rows need. `wanted` names their classes, if they have any."""
+    problem = dataset_problem_type(train)
+    if problem == REGRESSION:
+        match_scores(model, known, column_values(train, "label"), stage)
+    else:
+        match_classes(model, known, list(dict.fromkeys(wanted)), stage, problem)
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """What calibration has done to an output layer. It gives the new logits from the old, without the model."""
+
+    temperature: float = 1.0
+    bias: np.ndarray | float = 0.0
+
+    def logits(self, logits: np.ndarray) -> np.ndarray:
+        return logits / self.temperature + self.bias
+
+    def __call__(self, predictions: Predictions) -> Predictions:
+        return replace(predictions, logits=self.logits(predictions.logits))
+
+
+@torch.no_grad()
+def calibrate(model: PreTrainedModel, held_out: Predictions, counts: LabelCounts, enabled: bool = True) -> Adjustment:
+    """Fit the calibration on held-out rows, and store it in the model.
+
+    The temperature and the thresholds go into the output layer, so that `pipeline` gives the same labels. The rest
+    goes into the config. Unless it is `enabled`, the layer stays as it is.
+    """
+    problem = problem_for(model.config).uncalibrated(counts)
+    calibration = problem.calibration
+    if enabled:
+        calibration = problem.fit_calibration(problem.decode_labels(held_out.labels), held_out.logits, counts)
+    adjustment = Adjustment()
+    if calibration.temperature is not None:
+        layers = _output_layers(model, model.config.num_labels)
+        bias = np.zeros(model.config.num_labels, np.float32)
+        if layers[0].bias is not None:
+            bias += [calibration.decision_offsets.get(name, 0) for name in output_names(model.config)]
+            calibration = calibration.with_decisions_in_layer()
+        adjustment = Adjustment(calibration.temperature, bias)
+        for layer in layers:
+            with gathered_parameters(model, layer):
+                layer.weight.div_(adjustment.temperature)
+                if layer.bias is not None:
+                    layer.bias.div_(adjustment.temperature).add_(layer.bias.new_tensor(bias))
+    calibration.store(model.config)
+    return adjustment

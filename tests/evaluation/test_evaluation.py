@@ -12,8 +12,9 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from iwfit_hf.cli import main
-from iwfit_hf.evaluation import findings
+from iwfit_hf.evaluation.intervals import paired_accuracy_interval
 from iwfit_hf.evaluation.problems import MultiLabelProblem, RegressionProblem, SingleLabelProblem
+from iwfit_hf.evaluation.scores import Predictions, score, score_difference
 
 from tests.commands import run, served_accuracy
 
@@ -27,13 +28,17 @@ def evaluate(line):
     return json.loads(Path("e.json").read_text())
 
 
+def model_metrics(problem, true, logits):
+    return score(problem, Predictions(true, logits)) | problem.detailed_metrics(true, logits)
+
+
 @given(SEEDS)
 def test_the_figures_for_classes_are_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     true = rng.permutation(np.r_[0:4, rng.integers(4, size=96)])
     logits = 2 * rng.normal(size=(100, 4)) + 2 * np.eye(4)[true]
     found, probs, given = (
-        findings.model_metrics(SingleLabelProblem(NAMES), true, logits),
+        model_metrics(SingleLabelProblem(NAMES), true, logits),
         special.softmax(logits, 1),
         logits.argmax(1),
     )
@@ -60,7 +65,7 @@ def test_the_figures_for_classes_are_scikit_learns(seed):
 def test_the_figures_for_several_labels_and_for_scores_are_scikit_learns(seed):
     rng = np.random.default_rng(seed)
     true, logits = rng.random((60, 4)) < 0.4, rng.normal(size=(60, 4))
-    found = findings.model_metrics(MultiLabelProblem(NAMES), true, logits)
+    found = model_metrics(MultiLabelProblem(NAMES), true, logits)
     expected = [metrics.f1_score(true, logits > 0, average=one) for one in ("macro", "micro")]
     expected += [
         metrics.accuracy_score(true, logits > 0),
@@ -68,7 +73,7 @@ def test_the_figures_for_several_labels_and_for_scores_are_scikit_learns(seed):
     ]
     assert [found[name] for name in ("macro_f1", "micro_f1", "accuracy", "loss")] == pytest.approx(expected)
     pair = (5 * logits[:, 0]).round(), logits[:, 0] + logits[:, 1]
-    found = findings.model_metrics(RegressionProblem(["score"]), pair[0], pair[1][:, None])
+    found = model_metrics(RegressionProblem(["score"]), pair[0], pair[1][:, None])
     expected = [one(*pair) for one in (metrics.root_mean_squared_error, metrics.mean_absolute_error, metrics.r2_score)]
     expected += [stats.pearsonr(*pair)[0], stats.spearmanr(*pair)[0]]
     assert [found[name] for name in ("rmse", "mae", "r2", "pearson", "spearman")] == pytest.approx(expected)
@@ -77,7 +82,7 @@ def test_the_figures_for_several_labels_and_for_scores_are_scikit_learns(seed):
 @pytest.mark.parametrize("rows", [30, 500])
 def test_the_paired_interval_holds_the_truth_nineteen_times_in_twenty(rows):
     draws = np.random.default_rng(0).choice(4, (2000, rows), p=[0.15, 0.1, 0.05, 0.7])
-    ends = np.array([findings.paired_accuracy_interval(one % 2 == 1, one > 1) for one in draws])
+    ends = np.array([paired_accuracy_interval(one % 2 == 1, one > 1) for one in draws])
     assert 0.93 < np.mean((ends[:, 0] < 0.05) & (ends[:, 1] > 0.05)) < 0.98
 
 
@@ -89,7 +94,7 @@ def test_the_resampled_interval_is_scipys():
         return np.abs(pair[0]).mean(axis) - np.abs(pair[1]).mean(axis)
 
     expected = stats.bootstrap((ours - true, theirs - true), gain, paired=True, method="percentile", random_state=0)
-    found = findings.compare_models(RegressionProblem(["score"]), true, ours, theirs)["mae_difference_interval"]
+    found = score_difference(RegressionProblem(["score"]), true, ours, theirs)["mae_difference_interval"]
     assert found == pytest.approx(expected.confidence_interval, abs=0.005)
 
 

@@ -11,10 +11,11 @@ from transformers import pipeline
 
 from iwfit_hf import TextCNNConfig, TextCNNForSequenceClassification, train_word_tokenizer
 from iwfit_hf.cli import main
+from iwfit_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, dataset_problem_type
 from iwfit_hf.data.loading import load_text_data
 from iwfit_hf.data.options import ReadOptions
-from iwfit_hf.data.problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL, dataset_problem_type
-from iwfit_hf.jobs.heads import Scale, match_scores, rescale
+from iwfit_hf.evaluation.problems import Scale
+from iwfit_hf.jobs.heads import match_scores, rescale
 
 from tests.commands import run
 from tests.evaluation.test_evaluation import evaluate

@@ -1,0 +1,103 @@
+"""Scores logits against labels. A job, `iwfit evaluate` and `iwfit compare` all get their figures here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .groups import subgroup_accuracies
+from .problems import Problem
+
+ERRORS = ("rmse", "mae", "loss")  # the metrics of which less is better
+TITLES = {
+    "accuracy": "accuracy",
+    "macro_f1": "macro F1",
+    "micro_f1": "micro F1",
+    "balanced_accuracy": "balanced accuracy",
+    "rmse": "RMSE",
+    "mae": "mean absolute error",
+    "r2": "R²",
+    "pearson": "Pearson correlation",
+    "spearman": "Spearman correlation",
+}
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Some rows' encoded labels, a model's logits for them, and the cluster of each row if any are known."""
+
+    labels: np.ndarray
+    logits: np.ndarray
+    clusters: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, rows: Sequence[Mapping], logits: np.ndarray, clusters: np.ndarray | None = None) -> "Predictions":
+        """Take the labels from tokenized rows."""
+        return cls(np.array([row["labels"] for row in rows]), logits, clusters)
+
+    def __getitem__(self, rows: np.ndarray) -> "Predictions":
+        return Predictions(
+            self.labels[rows], self.logits[rows], None if self.clusters is None else self.clusters[rows]
+        )
+
+
+def format_metric(name: str, value: float) -> str:
+    if name.endswith("accuracy"):
+        return f"{value:.1%}"
+    return f"{value:.4g}" if name in ERRORS else f"{value:.3f}"
+
+
+def describe_score(metrics: Mapping[str, Any], key: str = "{}") -> str:
+    """Put the accuracy, or else the RMSE, into words. `key` is its name in `metrics`, with {} for the metric."""
+    name = "accuracy" if key.format("accuracy") in metrics else "rmse"
+    words = f"an {TITLES[name]} of {format_metric(name, metrics[key.format(name)])}"
+    interval = metrics.get(key.format(f"{name}_interval"))
+    return f"{words} ({format_interval(name, interval)})" if interval else words
+
+
+def format_interval(name: str, interval: Sequence[float]) -> str:
+    return " to ".join(format_metric(name, end) for end in interval)
+
+
+def score(problem: Problem, predictions: Predictions) -> dict[str, Any]:
+    """Compute the loss, every metric, the main one's interval, and the score of an answer that ignores the text."""
+    true = problem.decode_labels(predictions.labels)
+    predicted = problem.decode_logits(predictions.logits)
+    scores: dict[str, Any] = {"samples": len(true), "loss": problem.loss(true, predictions.logits)}
+    if predictions.clusters is not None:
+        scores["clusters"] = len(np.unique(predictions.clusters))
+    scores |= problem.compute_metrics(true, predicted) | problem.constant_baseline_metrics(true)
+    return scores | {f"{problem.main_metric}_interval": problem.main_interval(true, predicted, predictions.clusters)}
+
+
+def score_groups(problem: Problem, predictions: Predictions, groups: np.ndarray) -> dict[str, Any]:
+    """Compute each group's metrics, the worst first. For single-label rows, the worst is a group's worst class."""
+    true = problem.decode_labels(predictions.labels)
+    predicted = problem.decode_logits(predictions.logits)
+    by_group = {
+        name: {"samples": len(rows), **problem.compute_metrics(true[rows], predicted[rows])}
+        for name, rows in pd.Series(groups).groupby(groups).indices.items()
+    }
+    main = problem.main_metric
+    order = sorted(by_group, key=lambda name: by_group[name][main], reverse=main in ERRORS)
+    metrics: dict[str, Any] = {"groups": {name: by_group[name] for name in order}}
+    worst = by_group[order[0]][main]
+    classes = problem.subgroup_classes(true)
+    if classes is not None:
+        subgroups = subgroup_accuracies(groups, classes, predicted == true)
+        metrics["groups_by_class"] = subgroups.to_dict("records")
+        worst = float(subgroups.accuracy.min())
+    return metrics | {f"worst_group_{main}": worst}
+
+
+def score_difference(
+    problem: Problem, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None = None
+) -> dict[str, Any]:
+    """Compute the metrics of the `other` predictions, and the differences of `first` from them, with intervals."""
+    metrics: dict[str, Any] = problem.compute_metrics(true, other)
+    for name in problem.compared_metrics:
+        metrics[f"{name}_difference"] = problem.compute_metric(name, true, first) - metrics[name]
+        metrics[f"{name}_difference_interval"] = problem.difference_interval(name, true, first, other, clusters)
+    return metrics
