@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 from huggingface_hub import CommitInfo, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 from tokenizers.models import WordLevel
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast, Trainer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast, Trainer, TrainerCallback
 from transformers.utils import hf_api
 
 from ..finetuning.config import FineTuningConfig
@@ -69,8 +69,8 @@ def model_files(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> l
 
 
 @dataclass(frozen=True)
-class Uploader:
-    """Uploads a run's files.
+class Uploader(TrainerCallback):
+    """Uploads a run's files. A job hands its own to the trainer, among the callbacks.
 
     Attributes:
         folder: The run's `output_dir`.
@@ -80,7 +80,7 @@ class Uploader:
     """
 
     folder: Path
-    private: bool | None
+    private: bool | None = None
     may_replace: bool = True
     only: list[str] | None = None
 
@@ -163,14 +163,13 @@ class PublishingTrainer(Trainer):
     weighting: WeightingConfig
     finetuning: FineTuningConfig
     hub_model_id: str | None
-    upload_only: list[str] | None = None  # A job sets these two. See `Uploader`.
-    may_replace_model = True
     _private: bool | None = None  # the latest choice that was passed to a method; it holds for later uploads too
 
     def _uploader(self) -> Uploader:
         requested = self.args.hub_private_repo if self._private is None else self._private
-        private = wants_private(requested, tokenizer_of(self))
-        return Uploader(Path(self.args.output_dir), private, self.may_replace_model, self.upload_only)
+        given = (callback for callback in self.callback_handler.callbacks if isinstance(callback, Uploader))
+        uploader = next(given, Uploader(Path(self.args.output_dir)))
+        return replace(uploader, private=wants_private(requested, tokenizer_of(self)))
 
     @contextmanager
     def _checked_uploads(self) -> Iterator[None]:

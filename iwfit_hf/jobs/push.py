@@ -16,14 +16,12 @@ from transformers.utils import hf_api
 from ..hub.card import set_model_name
 from ..hub.upload import (
     UNFINISHED_UPLOAD,
-    PublishingTrainer,
     Uploader,
     model_files,
     print_upload_location,
     wants_private,
 )
 from ..utils.messages import InputError
-from ..utils.workarounds import tokenizer_of
 from . import backbones
 from .folder import is_finished
 from .results import read_results, why_useless, write_results
@@ -67,11 +65,11 @@ def open_repo(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTo
     return repo
 
 
-def guard_uploads(trainer: PublishingTrainer) -> None:
-    """Hold the uploads of a job's trainer, such as those of `--hub_strategy every_save`, to the job's rules."""
-    if trainer.args.push_to_hub:
-        trainer.upload_only = model_files(unwrap_peft_model(trainer.model), tokenizer_of(trainer))
-        trainer.may_replace_model = bool(trainer.args.hub_model_id)
+def model_uploader(
+    settings: HubSettings, folder: str | Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> Uploader:
+    """Return an uploader for the model's files alone. As a callback, it also rules the trainer's uploads."""
+    return replace(_uploader(settings, folder, tokenizer), only=model_files(unwrap_peft_model(model), tokenizer))
 
 
 def push_model(
@@ -83,7 +81,7 @@ def push_model(
 ) -> None:
     """Upload the model's files, and the results. Those are not in the folder yet if the job has still to finish."""
     repo = open_repo(settings, folder, tokenizer)
-    uploader = replace(_uploader(settings, folder, tokenizer), only=model_files(model, tokenizer))
+    uploader = model_uploader(settings, folder, model, tokenizer)
     upload = partial(uploader.upload_folder, repo, token=settings.hub_token, revision=settings.hub_revision)
     set_model_name(folder, repo)
     try:
