@@ -13,10 +13,9 @@ from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import PredictionOutput
 
-from .history.columns import AnyDataset
-from .history.tagging import without_tags
-from .history.training_set import ORIGIN_COLUMN, PackedRowIndex
-from .step.forward import ForwardPass
+from .history.columns import AnyDataset, find_id_column
+from .history.tagging import ORIGIN_COLUMN, PackedRowIndex, without_tags
+from .step.scoring import ForwardPass
 from .step.tasks import IGNORE_INDEX
 from .trainer import Batch, InstanceWeightedTrainer, Summarize
 from .utils.messages import InputError
@@ -40,7 +39,8 @@ class InstanceWeightedSFTTrainer(InstanceWeightedTrainer, SFTTrainer):
         finetuning: A `FineTuningConfig`, or `"recommended"`.
 
     Attributes:
-        tokenized_rows: The rows of `train_dataset` as `input_ids` and `labels`, for the report. None for a stream.
+        tokenized_rows: The rows of `train_dataset` as `input_ids`, `labels` and any ids, for the report.
+            None for a stream.
 
     Example:
         ```python
@@ -92,7 +92,11 @@ class InstanceWeightedSFTTrainer(InstanceWeightedTrainer, SFTTrainer):
             kept_tokens = slice(args.max_length)
         else:
             kept_tokens = slice(-args.max_length, None)
-        self.tokenized_rows = tokens.with_transform(partial(_truncate, kept_tokens))
+        id_column = find_id_column(dataset, self.weighting.id_column)
+        with_ids = tokens
+        if id_column in dataset.column_names:
+            with_ids = datasets.concatenate_datasets([tokens, dataset.select_columns(id_column)], axis=1)
+        self.tokenized_rows = with_ids.with_transform(partial(_truncate, kept_tokens))
 
         # Then truncate, filter, shuffle and pack, with each row's position in a column.
         if packing and args.max_length is not None:
@@ -152,7 +156,7 @@ def _log_probs(outputs: Mapping[str, Tensor]) -> Tensor:
 
 
 def _truncate(kept_tokens: slice, rows: dict[str, list]) -> dict[str, list]:
-    return {name: [row[kept_tokens] for row in column] for name, column in rows.items()}
+    return {**rows, **{name: [row[kept_tokens] for row in rows[name]] for name in ("input_ids", "labels")}}
 
 
 def _pack(tokens: datasets.Dataset, args: SFTConfig) -> datasets.Dataset:

@@ -1,4 +1,8 @@
-"""The trainers. sft.py has the one for TRL."""
+"""The trainers. sft.py has the one for TRL.
+
+A training row passes these methods: `_get_dataloader` tags it with its position, `get_batch_samples` looks up its
+history, and `compute_loss` weights its loss and hands that to `LossHistoryCallback`, which manages the history.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sized
@@ -14,32 +18,31 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
 from transformers.trainer_utils import PredictionOutput, TrainOutput, unwrap_peft_model
 
+from . import checkpoints
 from .evaluation.groups import scoring_worst_group
 from .finetuning import config as recipe
 from .finetuning.config import FineTuningConfig
 from .finetuning.head_fitting import fit_head
 from .finetuning.layer_groups import LayerGroups, find_layer_groups, frozen
 from .finetuning.schedules import SlantedTriangularLR, split_by_layer
-from .history import samplers, tagging
+from .history import columns, samplers, tagging
 from .history.callback import LossHistoryCallback
 from .history.columns import AnyDataset
 from .history.history import LossHistory
-from .history.resuming import STATE_FILE, checkpoint_to_resume
-from .history.samplers import has_stale_random_state
-from .history.training_set import PackedRowIndex
+from .history.storage import RunNotes
 from .hub import upload as hub
 from .hub.card import amended_card
 from .padding import packed_logits, skipping_padding
-from .step.forward import ForwardPass, find_labels, find_logits
 from .step.optimizer_step import OptimizerStep, TrackedBatches
-from .step.refusals import refuse_other_libraries, refuse_unsupported
 from .step.run import TrainingRun
-from .step.setup import TrainingSetup
+from .step.scoring import ForwardPass, find_aux_loss, find_labels, find_logits
+from .step.setup import TrainingSetup, refuse_other_libraries, refuse_unsupported
 from .utils import workarounds
 from .utils.files import follow_umask, weight_files
 from .utils.messages import InputError, say
 from .utils.workarounds import replaced, tokenizer_of
-from .weighting.config import WeightingConfig, describe_rule
+from .weighting.config import WeightingConfig, describe_rule, refuse_on_streams
+from .weighting.fixed import fixed_weights
 from .weighting.rules import Rule
 
 Batch = dict[str, Any]
@@ -67,7 +70,7 @@ class InstanceWeightedTrainer(Trainer):
     model_wrapped: nn.Module
     upload_only: list[str] | None = None  # a job's patterns for what may go from output_dir to the Hub
     announces_rule = True  # whether the next `train()` prints the rule that it weights by
-    _packed_rows: PackedRowIndex | None = None  # set where `train_dataset` no longer lists the user's rows
+    _packed_rows: tagging.PackedRowIndex | None = None  # set where `train_dataset` no longer lists the user's rows
 
     def __init__(
         self,
@@ -91,6 +94,7 @@ class InstanceWeightedTrainer(Trainer):
         self._history_callback = self.pop_callback(LossHistoryCallback) or LossHistoryCallback()
         self.callback_handler.callbacks.insert(0, self._history_callback)  # so that the others see each step recorded
         self._run: TrainingRun | None = None
+        self._step: OptimizerStep | None = None
         self._run_cleanup = ExitStack()
         self._resumed_from: str | None = None
         self._latest_checkpoint: str | None = None
@@ -100,8 +104,16 @@ class InstanceWeightedTrainer(Trainer):
 
     @property
     def loss_history(self) -> LossHistory:
-        """The history of the current or latest `train()`."""
+        """The history of the current or latest `train()`. Set it to a saved one to report on a saved model."""
         return self._history_callback.history
+
+    @loss_history.setter
+    def loss_history(self, history: LossHistory) -> None:
+        if not isinstance(history, LossHistory):
+            raise InputError(f"loss_history takes a LossHistory, not {history!r}. Use LossHistory.load(folder).")
+        if self._run:
+            raise InputError("loss_history cannot be replaced during training. Resume from a checkpoint instead.")
+        self._history_callback.history = history
 
     def layer_groups(self) -> LayerGroups:
         """Return the groups that `layerwise_lr_decay` and `gradual_unfreezing` act on. Print them for a table."""
@@ -116,26 +128,23 @@ class InstanceWeightedTrainer(Trainer):
 
     @property
     def _setup(self) -> TrainingSetup:
-        return self._run.setup if self._run else TrainingSetup.from_trainer(self, self.weighting, self.finetuning)
-
-    @property
-    def _step(self) -> OptimizerStep | None:
-        step = self._history_callback.pending_step
-        return step if isinstance(step, OptimizerStep) else None
+        return self._run.setup if self._run else TrainingSetup.from_trainer(self)
 
     def _skipping_padding(self, training: bool) -> AbstractContextManager:
-        setup = self._setup
-        if not setup.skips_padding:
+        has_static_shapes = self.accelerator.state.dynamo_plugin.backend != "NO" or self.args.device.type == "xla"
+        if not self.finetuning.skip_padding or has_static_shapes or self.args.n_gpu > 1:
             return nullcontext()
-        custom_loss = setup.has_custom_loss(training)
-        return skipping_padding(self._unwrapped_model, fixed_passes=setup.needs_fixed_passes, custom_loss=custom_loss)
+        setup = self._setup
+        model = self._unwrapped_model
+        fixed_passes = setup.is_sharded or (setup.uses_ddp and workarounds.has_reentrant_checkpointing(model))
+        return skipping_padding(model, fixed_passes=fixed_passes, custom_loss=setup.has_custom_loss(training))
 
     # Starting a run
 
     def train(
         self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
-        self._resumed_from = checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
+        self._resumed_from = checkpoints.checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
         if self._setup.uses_ddp:
             workarounds.allow_ddp_after_evaluation(self)
         if self.announces_rule:
@@ -151,6 +160,7 @@ class InstanceWeightedTrainer(Trainer):
         # Every run comes through here with its final model: a second `train()`, a trial, a retry at a smaller batch.
         if self.is_in_train:
             self._run_cleanup.close()
+            workarounds.restore_pad_token_id(unwrap_peft_model(self._unwrapped_model))
             self._begin_run(dataloader)
             if self.finetuning.fit_head_first and not self._resumed_from:
                 collator = self._get_collator_with_removed_columns(self._user_collator(), "training")
@@ -159,21 +169,41 @@ class InstanceWeightedTrainer(Trainer):
         return super().set_initial_training_values(args, dataloader)
 
     def _begin_run(self, loader: DataLoader) -> None:
+        rows = self._training_set()
+        notes = RunNotes(
+            rule=self.weighting.rule_name,
+            group_column=self.weighting.group_column,
+            order_digest=columns.order_digest(self.train_dataset),
+        )
+        self._history_callback.start(rows, notes, self._resumed_from)
         run = TrainingRun(
             setup=self._setup,
+            weighting=self.weighting,
+            finetuning=self.finetuning,
             model=self._unwrapped_model,
-            dataset=self.train_dataset,
+            data=rows,
             packed_rows=self._packed_rows,
-            collator=self.data_collator,
+            history=self.loss_history,
             loader=loader,
             checkpoint=self._resumed_from,
-            keep_traces=self._history_callback.keep_traces,
         )
-        self._history_callback.history = run.history
         self._latest_checkpoint = None
-        self._run_cleanup.enter_context(replaced(self, _run=run))
-        self._run_cleanup.enter_context(replaced(self._history_callback, pending_step=None))
+        self._run_cleanup.enter_context(replaced(self, _run=run, _step=None))
         self._run_cleanup.enter_context(run.attached_to(self.callback_handler))
+
+    def _training_set(self) -> tagging.TrainingSet:
+        """Read and check the ids, labels and fixed weights of the user's rows."""
+        rows = self.train_dataset
+        if self._packed_rows:
+            if self._packed_rows.dataset is not rows:
+                raise InputError("train_dataset was replaced after it was prepared. Build a new trainer for it.")
+            rows = self._packed_rows.rows
+        if isinstance(rows, IterableDataset):
+            refuse_on_streams(self.weighting, isinstance(rows, Sized))
+        model = unwrap_peft_model(self._unwrapped_model)
+        id_column = columns.find_id_column(rows, self.weighting.id_column, explain=True)
+        weights = fixed_weights(rows, model, self.weighting)
+        return tagging.TrainingSet(rows, self.data_collator, model, id_column, self.weighting.weight_column, weights)
 
     # Tagging each batch with its rows
 
@@ -194,7 +224,9 @@ class InstanceWeightedTrainer(Trainer):
             raise InputError("The training set is missing or empty. Pass a train_dataset with at least one row.")
         if isinstance(dataset, datasets.Dataset):
             dataset = self._remove_unused_columns(dataset, description=description)
+            id_column = None  # its rows cannot move, so their positions are enough
         else:
+            id_column = columns.find_id_column(dataset, self.weighting.id_column)
             collator = self._get_collator_with_removed_columns(collator, description=description)
         is_stream = isinstance(dataset, IterableDataset)
         sampler = samplers.adapt_sampler(sampler_fn(dataset), self.args) if sampler_fn and not is_stream else None
@@ -202,7 +234,7 @@ class InstanceWeightedTrainer(Trainer):
         collator = tagging.TaggingCollator(
             collator,
             as_tensors=dispatched or not self.is_in_train,
-            id_column=self.weighting.id_column if is_stream else None,
+            id_column=id_column,
             weight_column=self.weighting.weight_column if is_stream else None,
         )
         rows = tagging.number_rows(dataset, sampler)
@@ -234,12 +266,17 @@ class InstanceWeightedTrainer(Trainer):
             return batch
 
         batches, num_items = super().get_batch_samples(map(identify_rows, epoch_iterator), num_batches, device)
-        step = OptimizerStep(run, batches, rows)
-        self._history_callback.pending_step = step if batches else None
-        return TrackedBatches(step), num_items
+        self._step = OptimizerStep(run, batches, rows)
+        return TrackedBatches(self._step), num_items
+
+    @property
+    def _pending_step(self) -> OptimizerStep | None:
+        """The step that is under way. Between two steps, a callback that computes a loss gets the plain one."""
+        step = self._step
+        return step if step and step.batches and step.number == step.run.steps_taken else None
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | None = None) -> Tensor:
-        step = self._step
+        step = self._pending_step
         if step is None:
             return super().training_step(model, inputs, num_items_in_batch)
 
@@ -264,7 +301,7 @@ class InstanceWeightedTrainer(Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
     ) -> Any:
-        step = self._step
+        step = self._pending_step
         # With a compute_loss_func, Trainer would multiply the loss by the number of processes.
         with replaced(self.args, average_tokens_across_devices=False) if self.compute_loss_func else nullcontext():
             if step is None or not model.training:
@@ -272,7 +309,10 @@ class InstanceWeightedTrainer(Trainer):
                 return super().compute_loss(model, inputs, return_outputs, num_items_in_batch=num_items_in_batch)
             may_pack = not return_outputs and step.may_pack_logits(inputs)
             forward = self._forward(model, inputs, num_items_in_batch, may_pack)
-        loss = step.loss(forward)
+        loss = step.loss(forward)  # Σ weight × loss / Σ weight, with both sums over the whole step
+        if step.is_ready_to_finish:
+            visits, kept = step.finish()
+            self._history_callback.record_after_step(visits, kept, step.run.epoch, step.run.rows_may_repeat)
         if not step.run.setup.trainer_averages_losses:
             loss = loss / self.current_gradient_accumulation_steps
         return (loss, forward.outputs_with(loss)) if return_outputs else loss
@@ -284,7 +324,14 @@ class InstanceWeightedTrainer(Trainer):
             packed_logits(self._unwrapped_model) if may_pack else nullcontext() as packed,
         ):
             loss, outputs = super().compute_loss(model, untagged, return_outputs=True, num_items_in_batch=num_items)
-        return ForwardPass.from_outputs(self._unwrapped_model, {**inputs, **untagged}, outputs, loss, packed)
+        return ForwardPass(
+            inputs={**inputs, **untagged},
+            outputs=outputs,
+            loss=loss,
+            logits=find_logits(outputs),
+            aux_loss=find_aux_loss(outputs, self._unwrapped_model),
+            packed=packed,
+        )
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._run and "loss" in logs:
@@ -318,7 +365,7 @@ class InstanceWeightedTrainer(Trainer):
             scoring_worst_group(self, eval_dataset, self.weighting.group_column, self._run_cleanup),
         ):
             metrics = super().evaluate(eval_dataset, *args, **kwargs)
-        if self._run and has_stale_random_state(self._latest_checkpoint, self.args, self.state.global_step):
+        if self._run and samplers.has_stale_random_state(self._latest_checkpoint, self.args, self.state.global_step):
             self._save_rng_state(self._latest_checkpoint)
         return metrics
 
@@ -358,7 +405,24 @@ class InstanceWeightedTrainer(Trainer):
     def _report_logits(self, model: nn.Module, inputs: Batch) -> Tensor | None:
         return find_logits(self.compute_loss(model, inputs, return_outputs=True)[1])
 
-    # Saving
+    # Loading and saving
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        load_as_trainer = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        self._load_weights(resume_from_checkpoint, load_as_trainer)
+
+    def _load_best_model(self) -> None:
+        self._load_weights(self.state.best_model_checkpoint, super()._load_best_model)
+
+    def _load_weights(self, checkpoint: str, load_as_trainer: Callable[[], None]) -> None:
+        is_on_another_node = not self.args.should_save and not os.path.isdir(checkpoint)
+        if self._setup.is_sharded or is_on_another_node:
+            load_as_trainer()
+        elif checkpoints.model_files(checkpoint):
+            checkpoints.load_weights(self._unwrapped_model, checkpoint)
+        else:
+            with checkpoints.requiring_trained_weights(self._unwrapped_model, checkpoint):
+                load_as_trainer()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False, **kwargs: Any) -> None:
         hub.keep_token_unsaved(self.args)
@@ -373,7 +437,7 @@ class InstanceWeightedTrainer(Trainer):
         folder = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         self._latest_checkpoint = folder
         if self.args.should_save:  # An earlier attempt's state file would make this checkpoint look complete.
-            Path(folder, STATE_FILE).unlink(missing_ok=True)
+            Path(folder, checkpoints.STATE_FILE).unlink(missing_ok=True)
         # The history goes first, so that it is there before the checkpoint counts as complete or is pushed.
         if self._run:
             self._run.save(folder)

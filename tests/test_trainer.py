@@ -41,8 +41,14 @@ def test_each_override_takes_what_trainer_passes(name):  # transformers 36331, 4
     ours.bind(**dict.fromkeys(stock.parameters))
 
 
-def test_only_two_private_methods_are_overridden():
-    assert {name for name in OVERRIDDEN if name.startswith("_")} == {"__init__", "_get_dataloader", "_save_checkpoint"}
+def test_few_private_methods_are_overridden():
+    assert {name for name in OVERRIDDEN if name.startswith("_")} == {
+        "__init__",
+        "_get_dataloader",
+        "_save_checkpoint",
+        "_load_from_checkpoint",
+        "_load_best_model",
+    }
 
 
 def test_every_method_that_calls_super_still_overrides_one():

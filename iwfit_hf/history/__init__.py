@@ -1,14 +1,13 @@
 """The loss history: running statistics of each training row's loss.
 
-A *visit* is one occasion on which a row is trained on. `table.py` keeps the statistics on the training device,
-`history.py` shows them to users, `storage.py` and `resuming.py` save and restore them, and `callback.py` records each
-optimizer step.
-
-The other files keep track of which training row is which, from the data set through the collator to the step.
+A *visit* is one occasion on which a row is trained on. `callback.py` starts the history and records each optimizer
+step. `table.py` keeps the statistics on the training device, `history.py` shows them to users, and `storage.py` saves
+them. `columns.py`, `samplers.py` and `tagging.py` keep track of which row is which, from the data set to the step.
 
 Terms used here and in `step/`:
 
 - A *row* is one example of the user's training set, and its *position* is its index there.
+- Its *id* is its value in the `id_column`, or else in a column named "id", or else its position.
 - A row's *slot* is its index in the loss history. `SCRATCH_SLOT` takes the records that must not be kept.
 - A *stream* is an `IterableDataset`. Its rows have no lasting positions, so only an `id_column` identifies them.
 - *Tags* are extra entries in a batch that say which rows it holds. They are removed before the model sees the batch.

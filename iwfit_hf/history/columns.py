@@ -1,19 +1,22 @@
-"""Reads and checks the ids, fixed weights and labels of the training set."""
+"""Reads and checks the ids, fixed weights and labels of a data set."""
 
 import math
 import zlib
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 import datasets
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from ..step.tasks import IGNORE_INDEX
-from ..utils.messages import InputError, listing, suggestion
+from ..utils.messages import InputError, listing, suggestion, warn
 
 AnyDataset = Any  # Trainer takes a datasets.Dataset, a torch Dataset, or anything else that has rows
+DEFAULT_ID_COLUMN = "id"
 NUM_SAMPLED_ROWS = 32  # for the checks that would be too slow on every row
 
 
@@ -62,7 +65,7 @@ def as_weight(value: object) -> float:
     return weight
 
 
-def check_weights(weights: np.ndarray, ids: Sequence, source: str) -> None:
+def check_weights(weights: np.ndarray, ids: Sequence | pd.Index, source: str) -> None:
     """Raise `InputError` for the first weight that is negative or not finite. `source` names their origin."""
     invalid = np.flatnonzero(~((weights >= 0) & np.isfinite(weights)))
     if len(invalid):
@@ -77,12 +80,12 @@ def _stored_columns(dataset: AnyDataset) -> list[str]:
     """Return the names of the columns that can be read without running the user's code."""
     if isinstance(dataset, datasets.Dataset):
         return dataset.column_names
-    if isinstance(dataset, list) and isinstance(dataset[0], Mapping):
+    if isinstance(dataset, list) and dataset and isinstance(dataset[0], Mapping):
         return list(dataset[0])
     return []
 
 
-def _has_transform(dataset: AnyDataset) -> bool:
+def has_transform(dataset: AnyDataset) -> bool:
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
 
 
@@ -102,23 +105,83 @@ def read_column(dataset: AnyDataset, option: str, column: str) -> Sequence:
     if isinstance(dataset, datasets.Dataset):
         if column in dataset.column_names:
             return dataset.with_format("arrow", columns=[column])[:][column].to_pylist()
-        if not _has_transform(dataset):  # which could add the column
+        if not has_transform(dataset):  # which could add the column
             _require_column(dataset.column_names, option, column)
     return [get_value(dataset[index], option, column) for index in range(len(dataset))]
 
 
-def read_ids(dataset: AnyDataset, column: str) -> list:
+def as_ids(values: Sequence | pa.Array | pa.ChunkedArray | pd.Index) -> pd.Index:
+    """Convert ids to an index of int64, uint64 or Arrow strings, none of which needs a Python object for each id."""
+    if isinstance(values, pd.Index):
+        return values
+    if not isinstance(values, pa.Array | pa.ChunkedArray):
+        needs_all_bits = any(isinstance(value, int) and value >= 2**63 for value in values)
+        values = pa.array(values, pa.uint64() if needs_all_bits else None)
+    if pa.types.is_integer(values.type):
+        return pd.Index(np.asarray(values, np.uint64 if values.type == pa.uint64() else np.int64))
+    strings = values.cast(pa.large_string())
+    if isinstance(strings, pa.ChunkedArray):  # from which each lookup would first join the chunks
+        strings = strings.combine_chunks()
+    return pd.Index(pd.arrays.ArrowExtensionArray(strings))
+
+
+def read_id_column(dataset: AnyDataset, column: str) -> pd.Index:
     """Return each row's id, after checking that the ids are distinct and of one type."""
-    ids = [as_id(value) for value in read_column(dataset, "id_column", column)]
-    if len(set(map(type, ids))) > 1:
-        raise InputError(f'id_column="{column}" mixes integers and strings. Convert them to one kind.')
-    if len(set(ids)) < len(ids):
-        [(repeated, count)] = Counter(ids).most_common(1)
-        raise InputError(f'id_column="{column}" holds {repeated!r} {count} times. Give each row an id of its own.')
-    return ids
+    values: Any = None
+    if isinstance(dataset, datasets.Dataset) and column in dataset.column_names:
+        values = dataset.with_format("arrow", columns=[column])[:][column]
+        is_id_type = pa.types.is_integer(values.type) or values.type in (pa.string(), pa.large_string())
+        if values.null_count or not is_id_type:
+            values = None  # `as_id` names the value that is no id
+    if values is None:
+        values = [as_id(value) for value in read_column(dataset, "id_column", column)]
+        if len(set(map(type, values))) > 1:
+            raise InputError(f'id_column="{column}" mixes integers and strings. Convert them to one kind.')
+    try:
+        ids = as_ids(values)
+    except OverflowError as error:
+        raise InputError(f'id_column="{column}" has integers that 64 bits cannot hold. Make them strings.') from error
+    in_order = pa.array(ids).sort()  # a hash table would take several times the ids' memory
+    if pc.any(pc.equal(in_order[1:], in_order[:-1])).as_py():
+        counts = ids.value_counts()
+        repeated = as_id(counts.index[0])
+        raise InputError(
+            f'id_column="{column}" holds {repeated!r} {counts.iloc[0]} times. Give each row an id of its own.'
+        )
+    return ids.rename(column)
 
 
-def read_weights(dataset: AnyDataset, column: str, ids: Sequence) -> np.ndarray:
+def read_ids(dataset: AnyDataset, column: str) -> list:
+    """Replaced by `row_ids`."""
+    return read_id_column(dataset, column).tolist()
+
+
+def find_id_column(dataset: AnyDataset, id_column: str | None = None, explain: bool = False) -> str | None:
+    """Return `id_column`, or else "id" if the data set stores such a column and it identifies the rows.
+
+    With `explain`, a warning says why an "id" column is passed over.
+    """
+    if id_column or DEFAULT_ID_COLUMN not in _stored_columns(dataset):
+        return id_column
+    try:
+        read_id_column(dataset, DEFAULT_ID_COLUMN)
+    except InputError as error:
+        if explain:
+            warn(f'The column "id" does not identify the rows, so they are known by their positions. {error}')
+        return None
+    return DEFAULT_ID_COLUMN
+
+
+def row_ids(dataset: AnyDataset, id_column: str | None = None) -> pd.Index:
+    """Return the ids of any split: `id_column` if it has that, else its "id" column, else a `RangeIndex`.
+
+    The index has the column's name.
+    """
+    column = id_column if id_column and has_column(dataset, id_column) else find_id_column(dataset)
+    return read_id_column(dataset, column) if column else pd.RangeIndex(len(dataset))
+
+
+def read_weights(dataset: AnyDataset, column: str, ids: Sequence | pd.Index) -> np.ndarray:
     """Return each row's fixed weight, after checking them. `ids` name the rows in errors."""
     weights = np.array([as_weight(value) for value in read_column(dataset, "weight_column", column)])
     check_weights(weights, ids, f'weight_column="{column}"')
@@ -127,7 +190,7 @@ def read_weights(dataset: AnyDataset, column: str, ids: Sequence) -> np.ndarray:
     return weights
 
 
-def check_labels(labels: np.ndarray, num_labels: int, ids: Sequence) -> None:
+def check_labels(labels: np.ndarray, num_labels: int, ids: Sequence | pd.Index) -> None:
     """Raise `InputError` for the first label that is neither a class id nor -100. `ids` name the rows in errors."""
     invalid = np.flatnonzero(((labels < 0) | (labels >= num_labels)) & (labels != IGNORE_INDEX))
     if len(invalid):
@@ -138,9 +201,9 @@ def check_labels(labels: np.ndarray, num_labels: int, ids: Sequence) -> None:
         )
 
 
-def check_stored_labels(dataset: AnyDataset, num_labels: int, ids: Sequence) -> None:
+def check_stored_labels(dataset: AnyDataset, num_labels: int, ids: Sequence | pd.Index) -> None:
     """Run `check_labels` on the whole data set, if its labels can be read without running the user's code."""
-    if _has_transform(dataset):
+    if has_transform(dataset):
         return
     for name in {"label", "labels"}.intersection(_stored_columns(dataset)):
         if isinstance(dataset, datasets.Dataset):
@@ -156,7 +219,7 @@ def read_labels(dataset: AnyDataset) -> tuple[str, Sequence]:
     first = dataset[0]
     name = "labels" if isinstance(first, Mapping) and "labels" in first else "label"
     labels = read_column(dataset, "The label column", name)
-    if _has_transform(dataset):
+    if has_transform(dataset):
         changes_labels = any(labels[row] != dataset[row].get(name) for row in _sample_positions(dataset))
         if changes_labels:
             labels = [get_value(dataset[row], "The label column", name) for row in range(len(dataset))]

@@ -1,25 +1,34 @@
 """Tags each training batch with the rows that it holds, whatever the user's collator does.
 
 Inside the data loader, `number_rows` pairs each row with its position, and `TaggingCollator` adds the positions to the
-collated batch. The trainer then removes them with `pop_tags`.
+collated batch. The trainer removes them with `pop_tags`, and `TrainingSet.identify` turns them into each row's id,
+slot and fixed weight.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+import datasets
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
+from transformers import DataCollatorWithPadding, DefaultDataCollator, default_data_collator
 
 from ..utils.messages import InputError
+from . import columns
 from .columns import AnyDataset, as_id, as_weight, get_value
 
 TAG_PREFIX = "_iwfit_"
 TOKEN_ROWS = TAG_PREFIX + "token_rows"  # the row of each token, in a batch whose sequences hold several
+ORIGIN_COLUMN = "_iwfit_origin"  # the user's row of each sequence, or of each token if the rows are packed
 MAX_ID_BYTES = 255
 
 
@@ -29,22 +38,15 @@ class RowTags:
 
     Attributes:
         positions: Each row's position in the data set. A filler that repeats position n has ~n.
-        ids: The encoded `id_column` of a stream. Other data sets' columns are read once, before training.
+        ids: The rows' own ids, where a position could come to stand for another row: in anything but an Arrow table.
         weights: The `weight_column` of a stream.
         labels: The labels, if they are one integer a row.
     """
 
     positions: np.ndarray
-    ids: np.ndarray | None = None
+    ids: list[int | str] | None = None
     weights: np.ndarray | None = None
     labels: np.ndarray | None = None
-
-    def decoded_ids(self) -> list:
-        """Return the ids as integers or strings. This undoes `_encode_ids`."""
-        assert self.ids is not None
-        if self.ids.ndim == 1:
-            return self.ids.tolist()
-        return [bytes(row[1:][: row[0]]).decode() for row in self.ids]
 
 
 def unmark_fillers(positions: np.ndarray) -> np.ndarray:
@@ -60,7 +62,10 @@ def pop_tags(batch: MutableMapping) -> RowTags:
             "The training batches do not say which rows they hold, so they cannot be weighted. Build on "
             "super().get_train_dataloader(), or override _get_train_sampler() to choose the rows."
         )
-    return RowTags(**{name: tag.cpu().numpy() if isinstance(tag, Tensor) else tag for name, tag in tags.items()})
+    tags = {name: tag.cpu().numpy() if isinstance(tag, Tensor) else tag for name, tag in tags.items()}
+    if "ids" in tags:
+        tags["ids"] = tags["ids"].tolist() if tags["ids"].dtype == object else _decode_ids(tags["ids"])
+    return RowTags(**tags)
 
 
 def without_tags(batch: Mapping[str, Any]) -> dict[str, Any]:
@@ -146,14 +151,15 @@ class TaggingCollator:
 
     collate: Callable[[list], Any]
     as_tensors: bool  # Accelerate leaves arrays on the host, but can only dispatch tensors to other processes
-    id_column: str | None = None  # these two are read here only for a stream
+    id_column: str | None = None
     weight_column: str | None = None
 
     def __call__(self, items: list[_NumberedRow]) -> Mapping:
         rows = [item.row for item in items]
         tags = {"positions": np.array([item.position for item in items])}
         if self.id_column:
-            tags["ids"] = _encode_ids([as_id(get_value(row, "id_column", self.id_column)) for row in rows])
+            ids = [as_id(get_value(row, "id_column", self.id_column)) for row in rows]
+            tags["ids"] = _encode_ids(ids) if self.as_tensors else np.array(ids, object)
         if self.weight_column:
             weights = [as_weight(get_value(row, "weight_column", self.weight_column)) for row in rows]
             tags["weights"] = np.array(weights, np.float32)
@@ -202,16 +208,179 @@ def _check_row_order(batch: Mapping, labels_before: list[int] | None, lengths_be
 
 
 def _encode_ids(ids: list[int | str]) -> np.ndarray:
-    """Encode ids as an array, since Accelerate can only dispatch tensors of one width to other processes.
-
-    A string becomes its length in bytes, followed by its UTF-8 padded to `MAX_ID_BYTES`.
-    """
-    if all(isinstance(row_id, int) for row_id in ids):
-        return np.array(ids)
-    packed = bytearray()
-    for row_id in ids:
-        text = str(row_id).encode()
-        if len(text) > MAX_ID_BYTES:
+    """Encode each id as JSON in bytes, since Accelerate can only dispatch tensors of one width to other processes."""
+    width = MAX_ID_BYTES + len('""')
+    encoded = [json.dumps(row_id, ensure_ascii=False).encode().ljust(width) for row_id in ids]
+    for row_id, text in zip(ids, encoded):
+        if len(text) > width:
             raise InputError(f"The id {str(row_id)[:40]!r}... is over {MAX_ID_BYTES} bytes long. Use a hash of it.")
-        packed += bytes([len(text)]) + text.ljust(MAX_ID_BYTES)
-    return np.frombuffer(packed, np.uint8).reshape(len(ids), -1)
+    return np.frombuffer(b"".join(encoded), np.uint8).reshape(len(ids), width)
+
+
+def _decode_ids(encoded: np.ndarray) -> list[int | str]:
+    return [json.loads(row.tobytes()) for row in encoded]
+
+
+@dataclass(frozen=True)
+class BatchRows:
+    """The rows of a micro-batch. The arrays are on the host."""
+
+    ids: Sequence[int | str]  # each row's id, or else its position. Errors name rows by these
+    slots: np.ndarray  # in the `HistoryTable`
+    is_real: np.ndarray  # False for a filler
+    fixed_weights: np.ndarray | None
+
+
+def _num_classes(model: nn.Module) -> int | None:
+    """Return the number of classes if the model's class name says that it classifies whole rows, and else None."""
+    name = type(model).__name__
+    num_labels = getattr(getattr(model, "config", None), "num_labels", 0)
+    if name.endswith("Classification") and "ForToken" not in name and num_labels > 1:
+        return num_labels
+    return None
+
+
+def _is_stock_collator(collator: Callable) -> bool:
+    return collator is default_data_collator or type(collator) in (DataCollatorWithPadding, DefaultDataCollator)
+
+
+class TrainingSet:
+    """The ids and fixed weights of a run's training rows.
+
+    Ids and labels are read and checked once, on construction. A stream's are checked as its rows arrive.
+
+    Attributes:
+        ids: Each row's id, or None if the rows have none. It is empty for a stream, whose ids are not yet known.
+    """
+
+    def __init__(
+        self,
+        dataset: AnyDataset,
+        collator: Callable,
+        model: nn.Module,
+        id_column: str | None,
+        weight_column: str | None,
+        fixed_weights: np.ndarray | None,
+    ) -> None:
+        self.dataset = dataset
+        self.weight_column = weight_column
+        self.fixed_weights = fixed_weights
+        self.is_stream = isinstance(dataset, IterableDataset)
+        self.has_history = not self.is_stream or id_column is not None
+        self.num_classes = _num_classes(model)
+        self.size = 0 if self.is_stream else len(dataset)
+        self.ids: pd.Index | None = None
+        if id_column:
+            self.ids = columns.as_ids([]) if self.is_stream else columns.read_id_column(dataset, id_column)
+        self._first_order = list(dataset) if isinstance(dataset, list) and not id_column else None
+        if not self.is_stream and self.num_classes and _is_stock_collator(collator):  # another may renumber labels
+            columns.check_stored_labels(dataset, self.num_classes, range(self.size) if self.ids is None else self.ids)
+
+    def identify(self, tags: RowTags, check_labels: bool) -> BatchRows:
+        """Return the rows that `tags` stand for. On a stream the slots are positions, which the caller replaces."""
+        slots = unmark_fillers(tags.positions)
+        ids = slots.tolist() if tags.ids is None else tags.ids
+        weights = tags.weights
+        if weights is not None:
+            columns.check_weights(weights, ids, f'weight_column="{self.weight_column}"')
+        if not self.is_stream:
+            self._require_same_length()
+            if self.ids is not None:
+                ids = self.ids[slots].tolist()
+                if tags.ids is not None and tags.ids != ids:  # the rows have been reordered in place
+                    ids = tags.ids
+                    slots = self._slots_by_id(self.ids, ids)
+            weights = None if self.fixed_weights is None else self.fixed_weights[slots]
+        if check_labels and self.num_classes and tags.labels is not None:  # a wrong one would crash the model
+            columns.check_labels(tags.labels, self.num_classes, ids)
+        return BatchRows(ids, slots, tags.positions >= 0, weights)
+
+    @staticmethod
+    def _slots_by_id(known_ids: pd.Index, ids: list[int | str]) -> np.ndarray:
+        slots = known_ids.get_indexer(columns.as_ids(ids))
+        if (slots < 0).any():
+            raise InputError(
+                f"The training set has a row with the id {ids[slots.argmin()]!r}, which it lacked at the start. "
+                "Call train() again after each change, or use a stream with an id_column."
+            )
+        return slots
+
+    def require_same_order(self) -> None:
+        """Refuse a list without ids that has been shuffled in place."""
+        if self._first_order is None:
+            return
+        before = list(map(id, self._first_order))
+        now = list(map(id, self.dataset))
+        if now != before and sorted(now) == sorted(before):
+            raise InputError(
+                "The training rows were reordered during training, so they would get other rows' weights and "
+                'histories. Leave the shuffling to Trainer, or give each row an "id".'
+            )
+
+    def _require_same_length(self) -> None:
+        if len(self.dataset) != self.size:
+            change = "grew" if len(self.dataset) > self.size else "shrank"
+            raise InputError(
+                f"The training set {change} from {self.size:,} to {len(self.dataset):,} rows during training, and "
+                "weights and histories are kept by position. Call train() again after each change, or use a stream "
+                "with an id_column."
+            )
+
+
+def _find_segments(column: pa.ChunkedArray) -> np.ndarray:
+    """Return three values for each segment: whether it starts a sequence, its row, and its length (0 if unpacked)."""
+    if pa.types.is_integer(column.type):
+        return np.stack([np.ones(len(column), int), column.to_numpy(), np.zeros(len(column), int)])
+    rows = pc.list_flatten(column).to_numpy()
+    starts_sequence = np.diff(pc.list_parent_indices(column).to_numpy(), prepend=-1) != 0
+    starts = np.flatnonzero(starts_sequence | (np.diff(rows, prepend=-1) != 0))
+    return np.stack([starts_sequence[starts], rows[starts], np.diff(starts, append=len(rows))])
+
+
+class PackedRowIndex:
+    """Knows which rows each sequence holds.
+
+    Args:
+        rows: The user's data set.
+        prepared: The sequences that were made from it, with an `ORIGIN_COLUMN`.
+
+    Attributes:
+        dataset: `prepared` without that column, to be trained on.
+        first_segments: The index of each sequence's first segment, and then the number of segments.
+    """
+
+    def __init__(self, rows: datasets.Dataset, prepared: datasets.Dataset) -> None:
+        self.rows = rows
+        self.dataset = prepared.remove_columns(ORIGIN_COLUMN)
+        batches = prepared.with_format("arrow", columns=[ORIGIN_COLUMN]).iter(1000)
+        segments = np.concatenate([_find_segments(batch[ORIGIN_COLUMN]) for batch in batches], axis=1)
+        starts_sequence, self.segment_rows, self.segment_lengths = segments
+        self.first_segments = np.append(np.flatnonzero(starts_sequence), len(starts_sequence))
+        self.max_rows_per_sequence = int(np.diff(self.first_segments).max())
+        if not self.segment_lengths.any():
+            self.segment_lengths = pc.list_value_length(prepared.with_format("arrow")["input_ids"]).to_numpy()
+
+    def expand(self, tags: RowTags, batch: MutableMapping[str, Tensor]) -> RowTags:
+        """Turn the tags of a batch's sequences into those of their rows.
+
+        If the batch joins several rows in one sequence, each token's row is added to it under `TOKEN_ROWS`.
+        """
+        segments_by_sequence = [
+            np.arange(self.first_segments[sequence], self.first_segments[sequence + 1])
+            for sequence in unmark_fillers(tags.positions)
+        ]
+        segment_counts = [len(segments) for segments in segments_by_sequence]
+        segments = np.concatenate(segments_by_sequence)
+        rows = self.segment_rows[segments]
+        is_real = np.repeat(tags.positions >= 0, segment_counts)
+
+        batch_size, width = batch["input_ids"].shape
+        if batch_size != len(segments):
+            is_padding_free = batch_size != len(segment_counts)  # the collator has joined all the sequences
+            ends = np.array([len(segments)]) if is_padding_free else np.cumsum(segment_counts)
+            starts = np.append(0, ends[:-1])
+            lengths = self.segment_lengths[segments].astype(int)
+            # A sequence's padding, which has no targets, goes with its last row.
+            lengths[ends - 1] += width - np.add.reduceat(lengths, starts)
+            batch[TOKEN_ROWS] = torch.from_numpy(np.repeat(np.arange(len(segments)), lengths))
+        return replace(tags, positions=np.where(is_real, rows, ~rows))

@@ -8,6 +8,6 @@ which are rows of similar length at one width. A batch that is not packed is sai
 architecture, list it in `architectures.py`.
 """
 
-from .skipping import packed_logits, skipping_padding
+from .skipping import PackedLogits, packed_logits, skipping_padding
 
-__all__ = ["packed_logits", "skipping_padding"]
+__all__ = ["PackedLogits", "packed_logits", "skipping_padding"]

@@ -6,7 +6,7 @@ A row with n targets, such as tokens, counts n times. A row goes through these s
 1. `OptimizerStep.__init__` looks up its history.
 2. `OptimizerStep.loss` gets its loss f from `RowScorer.score`, and its weight from `Weigher.weigh`.
 3. The same method returns the micro-batch's normalized loss, which Trainer backpropagates.
-4. `OptimizerStep.commit` adds f to its history, after the optimizer has stepped.
+4. `OptimizerStep.finish` hands f to `LossHistoryCallback`, which records it after the optimizer has stepped.
 
 Trainer averages over the micro-batches, and DDP over the processes. So each micro-batch returns its own Σ r·f, divided
 by the mean Σ r of all of them. That divisor is found in one of two ways:
@@ -24,7 +24,7 @@ from accelerate.utils import reduce
 from torch import Tensor
 
 from ..history.table import SCRATCH_SLOT, RowHistory, Visits
-from ..history.training_set import BatchRows
+from ..history.tagging import BatchRows
 from ..utils.messages import InputError
 from ..utils.tensors import (
     concatenate_fields,
@@ -36,16 +36,11 @@ from ..utils.tensors import (
 )
 from ..utils.workarounds import replaced, running_statistics_kept, scale_gradients
 from ..weighting.weigher import RowWeights, rule_inputs
-from .forward import ForwardPass
-from .run import TrainingRun
-from .scoring import ScoredBatch
+from .run import BYPASSED_MESSAGE, TrainingRun
+from .scoring import ForwardPass, ScoredBatch
 from .tasks import LabelMargins
 
 Preview = Callable[[Mapping[str, Tensor]], None]
-_BYPASSED_MESSAGE = (
-    "A training batch did not pass through InstanceWeightedTrainer.{0}, so it cannot be weighted. A subclass must "
-    "call super().{0}(), with the model in training mode."
-)
 
 
 @dataclass
@@ -74,14 +69,14 @@ class StepRecords:
 
 
 class OptimizerStep:
-    """Computes the weighted loss of each micro-batch of one optimizer step, and then records the rows' losses.
+    """Computes the weighted loss of each micro-batch of one optimizer step.
 
-    The trainer builds one in `get_batch_samples` and calls `loss` from `compute_loss`. `LossHistoryCallback` calls
-    `commit`, after which the object is discarded.
+    The trainer builds one in `get_batch_samples`, and calls `loss` and at last `finish` from `compute_loss`.
     """
 
     def __init__(self, run: TrainingRun, batches: Sequence[Mapping[str, Tensor]], rows: Sequence[BatchRows]) -> None:
         self.run = run
+        self.number = run.steps_taken
         self.device = run.setup.args.device
         self.batches: list[MicroBatch] = []
         for inputs, batch_rows in zip(batches, rows):
@@ -200,16 +195,16 @@ class OptimizerStep:
             with replaced(self, position=position, _previewing=True):
                 preview(copied)  # a subclass may change its inputs in place
         if batch.weights is None:
-            raise RuntimeError(_BYPASSED_MESSAGE.format("compute_loss"))
+            raise RuntimeError(BYPASSED_MESSAGE.format("compute_loss"))
         return batch.weights
 
     # Normalizing
 
     def _keep_records(self, batch: MicroBatch, weights: RowWeights, scored: ScoredBatch, train_losses: Tensor) -> None:
-        """Keep the micro-batch's records for `commit`. After the last one, exchange them between the processes."""
+        """Keep the micro-batch's records for `finish`. After the last one, exchange them between the processes."""
         if len(self._records) != self.position:
-            raise RuntimeError(_BYPASSED_MESSAGE.format("compute_loss"))
-        probs = scored.inputs.logits.detach().float().softmax(1) if self.run.setup.weighting.prediction_pull else None
+            raise RuntimeError(BYPASSED_MESSAGE.format("compute_loss"))
+        probs = scored.inputs.logits.detach().float().softmax(1) if self.run.weighting.prediction_pull else None
         records = StepRecords(
             batch.slots, weights, scored.scores.losses.detach(), train_losses, scored.scores.margins, probs
         )
@@ -227,8 +222,7 @@ class OptimizerStep:
             return self._divisor
         if self._cannot_rescale:
             raise RuntimeError(
-                _BYPASSED_MESSAGE.format("training_step")
-                + ' A model that returns "aux_loss" must do so in every pass.'
+                BYPASSED_MESSAGE.format("training_step") + ' A model that returns "aux_loss" must do so in every pass.'
             )
         if self._all_records is None:
             total = torch.cat([records.weights.totals for records in self._records]).sum()
@@ -256,31 +250,32 @@ class OptimizerStep:
 
     # Recording
 
-    def require_complete(self) -> None:
-        """Raise if a micro-batch bypassed the weighting. Called before the optimizer steps."""
-        if self._all_records is None:
-            raise RuntimeError(_BYPASSED_MESSAGE.format("compute_loss"))
+    @property
+    def is_ready_to_finish(self) -> bool:
+        """Whether every micro-batch has been weighted, and `finish` has not been called yet."""
+        return self._all_records is not None and self.run.commit_step is None
 
     @torch.no_grad()
-    def commit(self) -> None:
-        """Add the step to the history and to the log's statistics. Called after the optimizer has stepped."""
+    def finish(self) -> tuple[Visits, Tensor]:
+        """Return the visits of all processes, and which of them count: those with a target and a finite loss.
+
+        The weigher and the log's statistics get them too, once the optimizer has stepped.
+        """
         run = self.run
         records = self._all_records
         assert records is not None
         weights = records.weights
         kept = (weights.num_targets > 0) & (records.losses.abs() < torch.inf)
-        dropped = ~kept
         # Over the step's targets, these have the mean 1.
         normalized = weights.values / _positive_mean(weights.totals.sum(), 1) * weights.num_targets.sum()
 
-        run.history.table.count_weights(normalized, kept, run.epoch)
-        if run.data.has_history:
-            slots = records.slots.masked_fill(dropped, SCRATCH_SLOT)
-            visits = Visits(slots, records.losses, normalized, records.margins, records.probs)
-            run.history.table.record(visits, may_repeat=run.rows_may_repeat)
-        run.weigher.add_step(weights, records.margins, kept)
-        run.reads.defer(run.statistics.add_step, kept, records.losses, weights.num_targets, normalized)
-        run.end_step()
+        def commit() -> None:
+            run.weigher.add_step(weights, records.margins, kept)
+            run.reads.defer(run.statistics.add_step, kept, records.losses, weights.num_targets, normalized)
+
+        run.commit_step = commit
+        slots = records.slots.where(kept, SCRATCH_SLOT)
+        return Visits(slots, records.losses, normalized, records.margins, records.probs), kept
 
 
 class TrackedBatches(list):

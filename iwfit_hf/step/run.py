@@ -1,6 +1,6 @@
 """What lasts for one run of training: the parts that its steps use, and their saved state."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,112 +18,134 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ..finetuning.adversarial import AdversarialPass
 from ..finetuning.averaging import ParameterAverage
+from ..finetuning.config import FineTuningConfig
 from ..finetuning.layer_groups import LayerGroups, find_layer_groups, frozen
 from ..finetuning.schedules import GradualUnfreezing
 from ..finetuning.technique import SelfDistillation, Technique
 from ..history import columns, samplers
 from ..history.history import LossHistory
-from ..history.resuming import load_resumed_history
-from ..history.storage import PRIVATE_FOLDER, RunNotes
+from ..history.storage import PRIVATE_FOLDER
 from ..history.table import SCRATCH_SLOT
-from ..history.tagging import RowTags
-from ..history.training_set import BatchRows, PackedRowIndex, TrainingSet
-from ..utils.messages import InputError, warn
-from ..utils.tensors import on_device
+from ..history.tagging import BatchRows, PackedRowIndex, RowTags, TrainingSet
+from ..utils.messages import warn
+from ..utils.tensors import DeferredReads, on_device
 from ..utils.workarounds import steps_per_epoch
 from ..weighting import config as checks
-from ..weighting.fixed import fixed_weights
+from ..weighting.config import WeightingConfig
 from ..weighting.weigher import Weigher
-from .deferred import DeferredReads
-from .refusals import require_rates_applied
 from .scoring import RowScorer
-from .setup import TrainingSetup
-from .statistics import WeightStatistics
+from .setup import TrainingSetup, require_rates_applied
 
 IMMEDIATE_CHECK_STEPS = 2  # in this many first steps, no check is deferred
 CHECK_INTERVAL = 50  # later checks wait at most this many steps
 WARN_IF_NO_WEIGHT_AFTER = 20  # steps
+BYPASSED_MESSAGE = (
+    "A training batch did not pass through InstanceWeightedTrainer.{0}, so it cannot be weighted. A subclass must "
+    "call super().{0}(), with the model in training mode."
+)
+
+
+class WeightStatistics:
+    """Averages over the steps between two log entries: the unweighted loss, the weights' std, and (Σ w)² / Σ w²."""
+
+    NAMES = ("plain_loss", "weight_std", "effective_sample_size")
+
+    def __init__(self) -> None:
+        self.has_seen_weight = False  # whether any row of the run had both a target and a weight
+        self._sums = np.zeros(len(self.NAMES))
+        self._steps = 0
+
+    def add_step(self, kept: np.ndarray, losses: np.ndarray, num_targets: np.ndarray, weights: np.ndarray) -> None:
+        rows = np.flatnonzero(kept)
+        if len(rows) == 0:
+            return
+        weights = weights[rows]
+        effective_size = 0.0
+        if weights.any():
+            self.has_seen_weight = True
+            effective_size = weights.sum() ** 2 / (weights @ weights)
+        self._sums += [np.average(losses[rows], weights=num_targets[rows]), weights.std(), effective_size]
+        self._steps += 1
+
+    def pop_means(self) -> dict[str, float]:
+        """Return the means over the steps since the last call."""
+        means = dict(zip(self.NAMES, (self._sums / self._steps).tolist())) if self._steps else {}
+        self._sums = np.zeros(len(self.NAMES))
+        self._steps = 0
+        return means
 
 
 class TrainingRun(TrainerCallback):
     """The objects that one call of `train()` shares between its steps: history, scorer, weigher and techniques.
 
     Args:
-        setup: The trainer's settings.
+        setup: The facts about the trainer.
+        weighting: The rule and the fixed weights.
+        finetuning: The techniques.
         model: The model, without DDP's or DeepSpeed's wrapper.
-        dataset: The trainer's `train_dataset`.
-        packed_rows: Set where `dataset` holds TRL's sequences, and not the user's rows.
-        collator: The user's collator.
+        data: The training rows.
+        packed_rows: Set where the loader gives TRL's sequences, and not those rows.
+        history: The history that `LossHistoryCallback` has started or restored.
         loader: The training data loader.
         checkpoint: The folder that the run resumes from.
-        keep_traces: Whether the history keeps every loss.
     """
 
     def __init__(
         self,
         *,
         setup: TrainingSetup,
+        weighting: WeightingConfig,
+        finetuning: FineTuningConfig,
         model: nn.Module,
-        dataset: columns.AnyDataset,
+        data: TrainingSet,
         packed_rows: PackedRowIndex | None,
-        collator: Callable,
+        history: LossHistory,
         loader: DataLoader,
         checkpoint: str | None,
-        keep_traces: bool,
     ) -> None:
         self.setup = setup
+        self.weighting = weighting
+        self.finetuning = finetuning
         self.model = model
-        self.checkpoint = checkpoint
+        self.data = data
         self.packed_rows = packed_rows
-        weighting = setup.weighting
-        base_model = unwrap_peft_model(model)
-        self.id2label: Mapping[int, str] = getattr(getattr(base_model, "config", None), "id2label", None) or {}
+        self.history = history
+        self.checkpoint = checkpoint
+        config = getattr(unwrap_peft_model(model), "config", None)
+        self.id2label: Mapping[int, str] = getattr(config, "id2label", None) or {}
 
-        if packed_rows and packed_rows.dataset is not dataset:
-            raise InputError("train_dataset was replaced after it was prepared. Pass the new one to a new trainer.")
-        rows = packed_rows.rows if packed_rows else dataset
-        weights = fixed_weights(rows, base_model, weighting)
-        self.data = TrainingSet(rows, collator, base_model, weighting.id_column, weighting.weight_column, weights)
-        if self.data.is_stream:
-            checks.refuse_on_streams(weighting, isinstance(dataset, Sized))
         self.rows_per_sequence = packed_rows.max_rows_per_sequence if packed_rows else 1
         max_sequences = samplers.max_rows_per_process(loader, setup.args.gradient_accumulation_steps)
         self.max_rows_per_process = None if max_sequences is None else max_sequences * self.rows_per_sequence
         self.rows_may_repeat = packed_rows is not None or not samplers.draws_each_row_once(loader)
         # Without ids, a label that differs from the history's shows that the rows were reordered before a resume.
-        self.checks_labels = checkpoint is not None and weighting.id_column is None
-
-        self.history = LossHistory(len(self.data.ids), self.data.ids if weighting.id_column else None, keep_traces)
-        self.history.notes = RunNotes(
-            rule=weighting.rule_name, group_column=weighting.group_column, order_digest=columns.order_digest(dataset)
-        )
-        if checkpoint:
-            self.history = load_resumed_history(checkpoint, self.history, self.data.is_stream)
-        self.history.table.to(setup.args.device)
+        self.checks_labels = checkpoint is not None and data.ids is None
+        history.table.to(setup.args.device)
 
         self.reads = DeferredReads()
         self.statistics = WeightStatistics()
-        self.scorer = RowScorer(model=model, setup=setup, reads=self.reads)
-        self.weigher = Weigher(weighting, rows, self.id2label, setup.args.device, self.history.notes)
+        self.scorer = RowScorer(model, setup, weighting.is_unweighted, self.reads)
+        self.weigher = Weigher(weighting, data.dataset, self.id2label, setup.args.device, history.notes)
         self.techniques = list(self._build_techniques())
         self.passes_per_batch = 1 + sum(technique.extra_passes for technique in self.techniques)
+        self.commit_step: Callable[[], None] | None = None  # set once all of a step's micro-batches are weighted
         self.steps_taken = 0  # since this run began or resumed
         self.can_weigh_from_labels = False  # whether `OptimizerStep.weigh_ahead` can do without a forward pass
 
     def layer_groups(self) -> LayerGroups:
         """Return the layer groups. After a resume they are those that the optimizer was saved with."""
         model = self.model if self.history.notes.prompt_has_layer_group else unwrap_peft_model(self.model)
-        with frozen(model, self.setup.finetuning.freeze):
-            return find_layer_groups(model, self.setup.finetuning.layer_groups)
+        with frozen(model, self.finetuning.freeze):
+            return find_layer_groups(model, self.finetuning.layer_groups)
 
     def _build_techniques(self) -> Iterator[Technique]:
-        finetuning = self.setup.finetuning
+        finetuning = self.finetuning
         private_folder = Path(self.checkpoint, PRIVATE_FOLDER) if self.checkpoint else None
         yield ParameterAverage(self.model, finetuning.average_parameters, private_folder)
         if finetuning.gradual_unfreezing:
             yield GradualUnfreezing(self.layer_groups())
-        if self.setup.weighting.prediction_pull:
-            yield SelfDistillation(self.setup.weighting.prediction_pull)
+        if self.weighting.prediction_pull:
+            yield SelfDistillation(self.weighting.prediction_pull)
         if finetuning.adversarial:
             yield AdversarialPass(self.model, finetuning.adversarial, finetuning.adversarial_easing)
 
@@ -137,13 +159,13 @@ class TrainingRun(TrainerCallback):
             for callback in reversed([self, *self.techniques]):
                 handler.callbacks.insert(0, callback)
                 stack.callback(handler.remove_callback, callback)
-            stack.enter_context(frozen(self.model, self.setup.finetuning.freeze))
+            stack.enter_context(frozen(self.model, self.finetuning.freeze))
             yield
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        require_rates_applied(kwargs["optimizer"], kwargs["lr_scheduler"], self.setup.finetuning)
+        require_rates_applied(kwargs["optimizer"], kwargs["lr_scheduler"], self.finetuning)
         loader = kwargs["train_dataloader"]
         self.state = state
         self.epoch_length = steps_per_epoch(args, loader)
@@ -153,9 +175,9 @@ class TrainingRun(TrainerCallback):
         rows_per_step = state.train_batch_size * args.gradient_accumulation_steps * self.rows_per_sequence
         if not args.accelerator_config.split_batches:
             rows_per_step *= self.setup.num_processes
-        checks.refuse_cancelled_weights(self.setup.weighting, rows_per_step)
+        checks.refuse_cancelled_weights(self.weighting, rows_per_step)
         epochs = state.num_train_epochs if self.epoch_length else None
-        for message in checks.rule_warnings(self.setup.weighting, epochs, rows_per_step, self.data.has_history):
+        for message in checks.rule_warnings(self.weighting, epochs, rows_per_step, self.data.has_history):
             warn(message)
         if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
             warn(
@@ -173,11 +195,34 @@ class TrainingRun(TrainerCallback):
         for cause in causes:
             warn(f"This resume may not end as the unbroken run would: {cause}")
         lacks_prompt = self.scorer.has_prompt and not self.history.notes.prompt_has_layer_group
-        if lacks_prompt and self.setup.finetuning.layerwise_lr_decay:
+        if lacks_prompt and self.finetuning.layerwise_lr_decay:
             warn("The checkpoint's optimizer lacks the PEFT prompt, which stays untrained. Start anew to train it.")
 
     def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
         self.epoch += 1
+        self.data.require_same_order()
+
+    def on_pre_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        if self.commit_step is None:
+            raise RuntimeError(BYPASSED_MESSAGE.format("compute_loss"))
+
+    def on_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        """Count the step, and run the deferred checks if they are due."""
+        assert self.commit_step is not None
+        self.commit_step()
+        self.commit_step = None
+        self.steps_taken += 1
+        self.reads.immediate = self.steps_taken < IMMEDIATE_CHECK_STEPS
+        is_time_to_warn = self.steps_taken == min(
+            WARN_IF_NO_WEIGHT_AFTER, self.epoch_length or WARN_IF_NO_WEIGHT_AFTER, self.state.max_steps
+        )
+        if is_time_to_warn or self.steps_taken % CHECK_INTERVAL == 0:
+            self.reads.flush()
+        if is_time_to_warn and not self.statistics.has_seen_weight:
+            warn(
+                f"No row of the first {self.steps_taken} steps had both a target and a weight, so nothing was learnt "
+                "from them. Check that the labels are not all -100, and that truncation leaves some."
+            )
 
     # For each step
 
@@ -209,7 +254,7 @@ class TrainingRun(TrainerCallback):
 
     def check_weights(self, weights: Tensor, rows: BatchRows) -> None:
         """Defer a check that the weights are finite and at least 0."""
-        source = f'The rule "{self.setup.weighting.rule_name}"'
+        source = f'The rule "{self.weighting.rule_name}"'
         self.reads.defer(partial(columns.check_weights, ids=rows.ids, source=source), weights)
         if self.weigher.spec.needs_cpu:  # the host has waited for this rule already
             self.reads.flush()
@@ -219,21 +264,6 @@ class TrainingRun(TrainerCallback):
         if not (self.can_weigh_from_labels or self.weigher.spec.needs_loss or self.setup.may_change_labels):
             ready = reduce(on_device(int(self.scorer.can_count_targets), self.setup.args.device), "sum")
             self.can_weigh_from_labels = ready.item() == self.setup.num_processes
-
-    def end_step(self) -> None:
-        """Count the step, and run the deferred checks if they are due."""
-        self.steps_taken += 1
-        self.reads.immediate = self.steps_taken < IMMEDIATE_CHECK_STEPS
-        is_time_to_warn = self.steps_taken == min(
-            WARN_IF_NO_WEIGHT_AFTER, self.epoch_length or WARN_IF_NO_WEIGHT_AFTER, self.state.max_steps
-        )
-        if is_time_to_warn or self.steps_taken % CHECK_INTERVAL == 0:
-            self.reads.flush()
-        if is_time_to_warn and not self.statistics.has_seen_weight:
-            warn(
-                f"No row of the first {self.steps_taken} steps had both a target and a weight, so nothing was learnt "
-                "from them. Check that the labels are not all -100, and that truncation leaves some."
-            )
 
     # Between steps
 

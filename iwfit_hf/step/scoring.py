@@ -5,7 +5,7 @@ is the one that reproduces that loss from the logits, and every later batch is c
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,15 +15,73 @@ from torch.nn import functional as F
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..history.tagging import TOKEN_ROWS
-from ..history.training_set import BatchRows
+from ..history.tagging import TOKEN_ROWS, BatchRows
+from ..padding import PackedLogits
 from ..utils.messages import InputError, listing, warn
-from .deferred import DeferredReads
-from .forward import SPAN_LABELS, ForwardPass, find_labels
+from ..utils.tensors import DeferredReads
 from .setup import TrainingSetup
 from .tasks import IGNORE_INDEX, PER_ROW, TASKS, LossInputs, RowScores, Task
 
+ModelOutputs = MutableMapping[str, Tensor] | Sequence[Tensor]
+SPAN_LABELS = ("start_positions", "end_positions")
 _ONE_LOSS_A_ROW = 'return one loss a row (reduction="none") from the model or from compute_loss_func'
+_CLASS_WEIGHTS_REMEDY = (
+    "If it has class weights (`weight` or `pos_weight`), remove the custom loss, and pass them to the trainer:\n\n"
+    '    weighting=WeightingConfig("uniform", class_weights=[1.0, 3.0])  # your weights, or "balanced"\n\n'
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForwardPass:
+    """The inputs and results of one call of the model."""
+
+    inputs: Mapping[str, Tensor]
+    outputs: ModelOutputs
+    loss: Tensor | None  # includes `aux_loss`. None where the loss is known to be the task's, as with TRL
+    logits: Tensor | None
+    aux_loss: Tensor | None  # multiplied by its coefficient
+    packed: PackedLogits | None = None  # set where a language model may have left the padding out of its logits
+
+    def outputs_with(self, loss: Tensor) -> ModelOutputs:
+        """Return the model's outputs with `loss` in place of the model's loss."""
+        if isinstance(self.outputs, Sequence):
+            return (loss, *self.outputs[1:])
+        if "loss" in self.outputs:
+            self.outputs["loss"] = loss
+        return self.outputs
+
+
+def find_labels(inputs: Mapping[str, Tensor], label_name: str) -> Tensor | None:
+    """Return a batch's labels, or None. An answer's start and end positions are stacked as (rows, 2)."""
+    if all(name in inputs for name in SPAN_LABELS):
+        return torch.stack([inputs[name].reshape(-1) for name in SPAN_LABELS], 1)
+    labels = inputs.get(label_name)
+    return labels if isinstance(labels, Tensor) else None
+
+
+def find_logits(outputs: ModelOutputs) -> Tensor | None:
+    """Return a model's logits, or None. Start and end logits are stacked as (rows, 2, tokens)."""
+    if not isinstance(outputs, Mapping):
+        logits = outputs[1] if isinstance(outputs, Sequence) and len(outputs) > 1 else None
+    elif outputs.get("end_logits") is not None:
+        logits = torch.stack([outputs["start_logits"], outputs["end_logits"]], 1)
+    else:
+        logits = outputs.get("logits")
+    return logits if isinstance(logits, Tensor) else None
+
+
+def find_aux_loss(outputs: ModelOutputs, model: nn.Module) -> Tensor | None:
+    """Return `aux_loss` as the model adds it to its loss. Mixtures of experts return it without its coefficient."""
+    aux_loss = outputs.get("aux_loss") if isinstance(outputs, Mapping) else None
+    if not isinstance(aux_loss, Tensor):
+        return None
+    model = unwrap_peft_model(model)
+    config = getattr(model, "config", None)
+    for owner in (model, getattr(config, "text_config", None)):
+        for name in ("router_aux_loss_coef", "aux_loss_coef"):
+            if hasattr(owner, name):
+                return getattr(owner, name) * aux_loss.mean()
+    return aux_loss.mean()
 
 
 @dataclass(frozen=True)
@@ -48,14 +106,14 @@ def _is_causal(model: nn.Module) -> bool:
 class RowScorer:
     """Finds the task of a run's model from its first batches, and computes each row's loss."""
 
-    def __init__(self, *, model: nn.Module, setup: TrainingSetup, reads: DeferredReads) -> None:
+    def __init__(self, model: nn.Module, setup: TrainingSetup, is_unweighted: bool, reads: DeferredReads) -> None:
         self.setup = setup
         self.reads = reads
         self.config = getattr(unwrap_peft_model(model), "config", None)
         self.is_causal = _is_causal(unwrap_peft_model(model))
         self.has_prompt = getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False)
         self.smoothing = setup.args.label_smoothing_factor
-        self.accepts_any_loss = setup.weighting.is_unweighted and not self.smoothing
+        self.accepts_any_loss = is_unweighted and not self.smoothing
         self.candidates: list[Task] = []  # the tasks that have fitted every batch so far, the closest first
         self.has_aux_loss = False
         self.loss_differs_from_task = False
@@ -159,17 +217,17 @@ class RowScorer:
         replicas = 1 if forward.loss is None else forward.loss.numel()
         if replicas > max(self.setup.args.n_gpu, 1):
             raise InputError(f"The model's loss has {replicas} entries for {num_rows} rows. Return one loss a row.")
-        if forward.packed_labels is None:
+        packed = forward.packed or PackedLogits()
+        if packed.labels is None:
             token_rows = self._token_rows(forward.inputs, logits, num_rows)
         else:
-            labels = forward.packed_labels
-            token_rows = forward.packed_rows
+            labels = packed.labels
+            token_rows = packed.rows
         if self.has_prompt and logits.ndim == 3 and labels.ndim == 2 and logits.shape[1] > labels.shape[1]:
             if token_rows is not None:
                 raise InputError("A PEFT prompt comes once a sequence, so rows cannot be joined. Turn packing off.")
-            labels = F.pad(
-                labels, (logits.shape[1] - labels.shape[1], 0), value=IGNORE_INDEX
-            )  # for the virtual tokens
+            num_virtual_tokens = logits.shape[1] - labels.shape[1]
+            labels = F.pad(labels, (num_virtual_tokens, 0), value=IGNORE_INDEX)
         return LossInputs(
             logits,
             labels.to(logits.device),
@@ -177,7 +235,7 @@ class RowScorer:
             token_rows,
             smoothing=self.smoothing,
             replicas=replicas,
-            is_unpadded=forward.packed_labels is not None,
+            is_unpadded=packed.labels is not None,
             problem_type=getattr(self.config, "problem_type", None),
             is_causal=self.is_causal,
             has_shift_labels="shift_labels" in forward.inputs,
@@ -250,8 +308,8 @@ class RowScorer:
         cause = f"The loss differs by {difference:+.3g} from the stock {task.name} loss of the model's logits"
         if not self.accepts_any_loss:
             raise InputError(
-                f"{cause}, so it cannot be split by row. Move class weights to WeightingConfig(class_weights=...); or "
-                f'return an added term as "aux_loss" too, with its coefficient applied; or {_ONE_LOSS_A_ROW}.'
+                f"{cause}, so it cannot be split by row. {_CLASS_WEIGHTS_REMEDY}Otherwise return an added term as "
+                f'"aux_loss" too, with its coefficient applied; or {_ONE_LOSS_A_ROW}.'
             )
         self.loss_differs_from_task = True
         warn(

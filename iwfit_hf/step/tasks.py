@@ -64,7 +64,7 @@ class RowScores:
     losses: Tensor  # the mean over the row's targets, with any label smoothing
     unsmoothed: Tensor  # the same, without label smoothing
     num_targets: Tensor
-    margins: LabelMargins | None = None  # on tasks with one class a row
+    margins: LabelMargins | None = None  # on single-label tasks
 
     @classmethod
     def from_losses(cls, losses: Tensor) -> "RowScores":
@@ -214,7 +214,7 @@ class NextToken(Tokens):
         return F.pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)  # shifting the logits instead would copy them
 
 
-class ScoredTokens(NextToken):
+class NextTokenLogProbs(NextToken):
     """In place of logits, each token has one number: the log-probability of its own label."""
 
     supports_smoothing = False
@@ -268,7 +268,7 @@ class PerRow(Task):
 
 TASKS: list[Task] = [  # of two that are equally likely, the earlier is preferred
     Spans(),
-    ScoredTokens(),
+    NextTokenLogProbs(),
     SingleLabel(),
     MultiLabel(),
     Regression(),

@@ -78,3 +78,33 @@ def gather_fields(rows: Fields, max_rows: int | None) -> Fields:
     table = gather(F.pad(torch.cat(columns, 1), (0, 0, 0, max_rows - num_rows)))
     gathered = iter(table.split([column.shape[1] for column in columns], 1))
     return map_fields(lambda like: next(gathered).reshape(-1, *like.shape[1:]).to(like.dtype), rows)
+
+
+class DeferredReads:
+    """Collects calls that need the values of some tensors, and makes them all after one copy to the host.
+
+    Each read of a value would make the host wait for the device.
+    """
+
+    def __init__(self) -> None:
+        self.immediate = True  # in a run's first steps, so that a mistake is refused before it trains anything
+        self._calls: list[tuple[Callable[..., None], tuple[Tensor, ...]]] = []
+
+    def defer(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        """Call `function` later, with each tensor as a flat array of floats. The tensors must share a device."""
+        self._calls.append((function, tensors))
+        if self.immediate:
+            self.flush()
+
+    @torch.no_grad()
+    def flush(self) -> None:
+        """Make the deferred calls, in order."""
+        calls = self._calls
+        self._calls = []
+        if not calls:
+            return
+        flat = [tensor.reshape(-1) for _, tensors in calls for tensor in tensors]
+        values = torch.cat(flat).cpu().double().numpy()
+        arrays = iter(np.split(values, np.cumsum([len(tensor) for tensor in flat])))
+        for function, tensors in calls:
+            function(*(next(arrays) for _ in tensors))

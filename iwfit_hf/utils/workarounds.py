@@ -5,17 +5,18 @@ They are kept together, each with its reason, so that there is one file to check
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 
 import torch
 from accelerate.state import AcceleratorState
-from accelerate.utils import extract_model_from_parallel
+from accelerate.utils import extract_model_from_parallel, parse_flag_from_env
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import PreTrainedTokenizerBase, Trainer, TrainingArguments
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
 from transformers.integrations import deepspeed
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import PredictionOutput, has_length
@@ -128,6 +129,24 @@ def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
         torch._foreach_mul_(gradients, factor.to(device, torch.promote_types(dtype, torch.float32)))
 
 
+def padding_position(model: nn.Module) -> int | None:
+    """Return the position that a model such as RoBERTa gives to padding. The tokens' positions start after it."""
+    modules = [module for name, module in model.named_modules() if name.endswith(".position_embeddings")]
+    return getattr(modules[0], "padding_idx", None) if modules else None
+
+
+def restore_pad_token_id(model: nn.Module) -> None:
+    """Undo Trainer's copying of the tokenizer's pad id to the config, if it would move the saved model's positions."""
+    position = padding_position(model)
+    if position is not None and isinstance(model, PreTrainedModel):
+        model.config.pad_token_id = position
+
+
+def write_count(tensor: Tensor) -> int:
+    """Return how often a tensor has been changed in place."""
+    return tensor._version  # noqa: SLF001
+
+
 def has_reentrant_checkpointing(model: nn.Module) -> bool:
     """Whether gradient checkpointing uses `use_reentrant=True`. Transformers keeps that only in a private partial."""
     for module in model.modules():
@@ -150,6 +169,28 @@ def unprepare(model: nn.Module) -> None:
     """Undo `Accelerator.prepare`, which acts only once. A later training would lack DDP and mixed precision."""
     extract_model_from_parallel(model, keep_fp32_wrapper=False)
     model._is_accelerate_prepared = False  # type: ignore[assignment]  # noqa: SLF001
+
+
+def is_sharded(flags: Mapping[str, object]) -> bool:
+    """Whether these flags, or the config of `accelerate launch`, ask for FSDP or DeepSpeed."""
+    return any(
+        flags.get(name) or parse_flag_from_env(f"ACCELERATE_USE_{name.upper()}") for name in ("fsdp", "deepspeed")
+    )
+
+
+@contextmanager
+def gathered_parameters(model: nn.Module, layer: nn.Module) -> Iterator[None]:
+    """Let every process change a layer's parameters in place, even if the model has been sharded."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # or the changes would go to a copy that the last forward pass has left
+    if hasattr(layer.weight, "ds_id"):
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(list(layer.parameters()), modifier_rank=0):
+            yield
+    else:
+        yield
 
 
 def zero3_init_disabled() -> AbstractContextManager:

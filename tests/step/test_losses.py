@@ -197,7 +197,7 @@ OWN_LOSSES = [class_weighted, ordinal, penalised, penalised_late]
 @pytest.mark.parametrize("loss", OWN_LOSSES)
 def test_it_is_refused_on_every_seed_before_anything_is_saved(loss, tmp_path):
     for seed, weighting in zip(range(6), itertools.cycle(["soft_mixing", BY_COLUMN])):
-        with pytest.raises(ValueError, match='class_weights=.*"aux_loss".*one loss a row'):
+        with pytest.raises(ValueError, match='(?s)class_weights=.*"aux_loss".*one loss a row'):
             fit(tmp_path, OwnLoss(loss, seed), rows(extra=True), weighting=weighting, seed=seed)
     assert not list(tmp_path.iterdir())
 
