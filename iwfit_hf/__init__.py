@@ -1,10 +1,10 @@
 """Instance-weighted fine-tuning (IW-Fit) and ULMFiT for the Hugging Face Trainer."""
 
-from .cli.jobs import TransferJob, ULMFiTJob
 from .data.loading import load_text_dataset
 from .finetuning.config import FineTuningConfig
 from .history.callback import LossHistoryCallback
 from .history.history import LossHistory
+from .jobs.transfer import TransferJob
 from .models import (
     AWDLSTMConfig,
     AWDLSTMForCausalLM,
@@ -22,6 +22,7 @@ from .models.vectors import load_word_vectors
 from .report.corrections import apply_corrections
 from .report.writing import report_table, write_report
 from .trainer import InstanceWeightedSeq2SeqTrainer, InstanceWeightedTrainer
+from .ulmfit.job import ULMFiTJob
 from .utils.messages import InputError
 from .weighting.config import WeightingConfig
 from .weighting.rules import RuleInputs

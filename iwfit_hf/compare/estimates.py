@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from ..jobs.settings import Flags
+from ..jobs.flags import Flags
 from .planning import PlannedRun
 
 _SETUP_SECONDS = 2.0

@@ -7,13 +7,15 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from pathlib import Path
 
-from ..data.problems import SINGLE_LABEL
+from ..data.labels import SINGLE_LABEL
 from ..data.synthetic import write_sample
 from ..jobs.arguments import require_known_metric, training_arguments
 from ..jobs.description import describe, file_digests
+from ..jobs.flags import ComparisonSettings, Flags, RunSettings
 from ..jobs.folder import require_outside
-from ..jobs.migrations import IN_NAMES_OF_VERSION_1, version_1_defaults
-from ..jobs.settings import Flags, Settings
+from ..jobs.migrations import ADDED_BY_VERSION_3, IN_NAMES_OF_VERSION_1, earlier_defaults
+from ..jobs.settings import Settings
+from ..jobs.transfer import transfer_settings
 from ..utils.messages import InputError, listing, say, suggestion
 from ..weighting.rules import RULES
 from . import presets, storage
@@ -22,8 +24,6 @@ from .settings import (
     METHODS,
     NEED_SOURCE,
     SET_FOR_EACH_RUN,
-    ComparisonSettings,
-    RunSettings,
     digest,
     pretraining_flags,
 )
@@ -79,7 +79,7 @@ def _defaults_version(folder: Path) -> int:
     if not (folder / storage.PLAN).exists():
         return storage.FORMAT_VERSION
     version = storage.read(folder / storage.PLAN).get("defaults_version", 1)
-    if version == 1:
+    if version < storage.FORMAT_VERSION:
         say(f"{folder} was begun by an earlier release, and keeps its defaults. A new --output_dir has today's.")
     return version
 
@@ -126,7 +126,11 @@ class Plan:
         }
 
     def _settings(self, flags: Flags) -> Settings:
-        return RunSettings.from_user_flags(flags, version_1_defaults(flags) if self._defaults_version == 1 else {})
+        earlier = earlier_defaults(self._defaults_version, flags)
+        settings = transfer_settings(flags, earlier, RunSettings)
+        if earlier:  # An earlier release had no defaults that depend on the data.
+            settings = settings.with_flags(**settings.flags)
+        return settings.with_flags(folds=0)
 
     def _user_experiment(self) -> Experiment:
         if self.comparison.data_dir or self.comparison.tables:
@@ -138,7 +142,9 @@ class Plan:
             paths = _write_sample_atomically(self.work_dir)
         title = " to ".join(Path(path).name for path in paths if path)
         condition = Condition(title, {"source": paths[0], "target": paths[1]})
-        return Experiment("own", "Comparison", [flags["rule"]], list(range(5)), [condition], curves=True)
+        return Experiment(
+            "own", "Comparison", [flags["rule"] or "soft_mixing"], list(range(5)), [condition], curves=True
+        )
 
     def _add_experiment(self, experiment: Experiment, is_requested: bool) -> JsonObject:
         """Plan the experiment's runs, and return its entry in plan.json."""
@@ -165,6 +171,10 @@ class Plan:
         if self._defaults_version == 1:
             description.settings.update({name: settings.flags.get(name) for name in IN_NAMES_OF_VERSION_1})
         changed = description.without_defaults(RunSettings)
+        if self._defaults_version < 3:
+            changed = {
+                name: value for name, value in changed.items() if (name, value) not in ADDED_BY_VERSION_3.items()
+            }
         return {name: value for name, value in changed.items() if name not in SET_FOR_EACH_RUN}
 
     def _plan_runs(self, condition: Condition, full_method: str, seeds: Sequence[int]) -> list[PlannedRun]:

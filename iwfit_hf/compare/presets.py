@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from itertools import product
 from pathlib import Path
 
-from ..jobs.settings import Flags
+from ..jobs.flags import ComparisonSettings, Flags
 from ..utils.messages import InputError, listing, warn
-from .settings import ComparisonSettings
 
 _COMMON_FLAGS = {"source_epochs": 6.0, "per_device_eval_batch_size": 128, "fit_head_first": False}
 _SMALL = {"max_source_samples": 20_000, "max_train_samples": 5000, "num_train_epochs": 8.0, "max_seq_length": 128}

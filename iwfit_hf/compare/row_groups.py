@@ -6,8 +6,8 @@ from collections import Counter
 import datasets
 import numpy as np
 
+from ..data.labels import label_names
 from ..data.options import require_column
-from ..data.problems import label_names
 from ..data.repeats import column_values
 from ..jobs.encoding import all_texts
 from ..utils.messages import InputError

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from transformers import Trainer, TrainingArguments
 
-from ..data.problems import PROBLEM_DESCRIPTIONS, SINGLE_LABEL
+from ..data.labels import PROBLEM_DESCRIPTIONS, SINGLE_LABEL
 from ..jobs import transfer
 from ..jobs.arguments import choose_metric, training_arguments
 from ..jobs.description import content_digest, file_digests
 from ..jobs.encoding import encode
+from ..jobs.flags import Flags
 from ..jobs.heads import match_classes, output_names
-from ..jobs.settings import Flags, Settings
+from ..jobs.settings import Settings
 from ..jobs.stages import add_classifier_callbacks, fine_tuning_arguments
 from ..jobs.target import Target
 from ..trainer import InstanceWeightedTrainer

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..utils.files import read_versioned, versioned_json, write_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PLAN = "plan.json"
 JsonObject = dict[str, Any]  # the content of a plan, a run or a summary, or a part of it
 

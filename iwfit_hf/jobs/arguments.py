@@ -1,6 +1,8 @@
 """A job's `TrainingArguments`. What could not work is refused here, before any stage trains."""
 
 import copy
+import re
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from json import JSONDecodeError
 from pathlib import Path
@@ -13,7 +15,7 @@ from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
 from ..evaluation.problems import PROBLEMS
 from ..step.refusals import check_schedule
 from ..utils.messages import InputError, listing
-from .settings import Settings, select_fields
+from .settings import Settings
 
 # The first two only say how scores are collected. A job answers SIGTERM itself: see callbacks.py.
 _LEFT_TO_THE_JOB = {"batch_eval_metrics": False, "eval_use_gather_object": False, "enable_jit_checkpoint": False}
@@ -28,6 +30,78 @@ _MINIMUMS = {
     "label_smoothing_factor": 0,
     "dataloader_num_workers": 0,
 }
+_WITHOUT_EFFECT = re.compile(
+    "batch_eval_metrics|eval_use_gather_object|eval_do_concat_batches|include_for_metrics|length_column_name|"
+    "remove_unused_columns|average_tokens_across_devices"
+)
+# Flags that have no effect without another: a pattern of their names, and that flag, with any value that it needs.
+_PREREQUISITES = {
+    "source_.*|max_source_samples": "source",
+    "general_.*": "general",
+    "date_format": "date_column",
+    "flip_to": "flip_labels",
+    "adversarial_easing": "adversarial",
+    "focal_gamma": "rule focal",
+    "burn_in_epochs": "rule hard_mixing",
+    "optim_(args|target_modules)": "optim",
+    "lr_scheduler_kwargs": "lr_scheduler_type",
+    "eval_steps": "eval_strategy steps",
+    "save_steps": "save_strategy steps",
+    "logging_steps": "logging_strategy steps",
+    "hub_.*": "push_to_hub",
+    "run_name|project|trackio_.*": "report_to",
+    "gradient_checkpointing_kwargs": "gradient_checkpointing",
+    "activation_checkpointing_kwargs": "activation_checkpointing",
+    "liger_kernel_config": "use_liger_kernel",
+    "fsdp_config": "fsdp",
+}
+
+
+def describe_idle_flags(settings: Settings) -> Iterator[str]:
+    """Yield a line for each of the user's flags that has no effect beside the others."""
+    for name in sorted(settings.given):
+        if _WITHOUT_EFFECT.fullmatch(name):
+            yield f"--{name} has no effect, since a job sees to that itself."
+        for pattern, prerequisite in _PREREQUISITES.items():
+            other, _, needed = prerequisite.partition(" ")
+            value = settings.flags.get(other)
+            is_met = value == needed if needed else value and value != "none"
+            is_sample = other == "source" and settings.job.target is None  # which has a source
+            if re.fullmatch(pattern, name) and not is_met and not is_sample:
+                yield f"--{name} has no effect without --{prerequisite}."
+    training = settings.training
+    if "num_train_epochs" in settings.given and training["max_steps"] > 0:
+        yield "--num_train_epochs has no effect beside --max_steps."
+    if training["warmup_steps"] and training.get("lr_scheduler_type") in ("constant", "reduce_lr_on_plateau"):
+        yield f"--warmup_steps has no effect under --lr_scheduler_type {training['lr_scheduler_type']}."
+    if training["eval_strategy"] == "no":
+        for name in sorted(settings.given & {"early_stopping_patience", "metric_for_best_model", "eval_delay"}):
+            yield f"--{name} has no effect under --eval_strategy no."
+
+
+def _refuse_contradictions(settings: Settings) -> None:
+    """Refuse the flags that ask for what a job cannot do."""
+    flags = settings.training
+    if "do_train" in settings.given and not flags["do_train"]:
+        raise InputError("A job always trains. For a trained model, use iwfit predict or iwfit evaluate.")
+    if "do_eval" in settings.given and not flags["do_eval"]:
+        raise InputError(
+            "A job always scores its model. To skip validation after each epoch, pass --eval_strategy no."
+        )
+    if flags["prediction_loss_only"] or flags.get("label_names", ["labels"]) != ["labels"]:
+        raise InputError(
+            "A job scores its predictions by the labels. Leave out --prediction_loss_only and --label_names."
+        )
+    if flags["load_best_model_at_end"] and "no" in (flags["eval_strategy"], flags["save_strategy"]):
+        raise InputError("--load_best_model_at_end needs an --eval_strategy and a --save_strategy other than no.")
+    by_steps = flags["save_strategy"] == flags["eval_strategy"] == "steps"
+    if flags["load_best_model_at_end"] and by_steps and flags["save_steps"] != flags["eval_steps"]:
+        raise InputError(
+            f"--save_steps {flags['save_steps']:g} differs from --eval_steps {flags['eval_steps']:g}, so the best "
+            "model might not be saved. Pass only one of them, or --load_best_model_at_end false."
+        )
+    if flags["dataloader_persistent_workers"] and not flags["dataloader_num_workers"]:
+        raise InputError("--dataloader_persistent_workers needs --dataloader_num_workers above 0.")
 
 
 def _check_components(args: TrainingArguments) -> None:
@@ -47,17 +121,14 @@ def _check_components(args: TrainingArguments) -> None:
 
 
 def training_arguments(settings: Settings) -> TrainingArguments:
-    flags = select_fields(TrainingArguments, settings.flags)
+    _refuse_contradictions(settings)
+    flags = dict(settings.training)
     for name, minimum in _MINIMUMS.items():
         if not minimum <= flags.get(name, minimum) < float("inf"):
             raise InputError(f"--{name} {flags[name]} must be a number of at least {minimum}.")
     for name in ("seed", "data_seed"):
         if not 0 <= (flags.get(name) or 0) < 2**32:
             raise InputError(f"--{name} {flags[name]} must be from 0 to {2**32 - 1}.")
-    if flags["prediction_loss_only"] or flags.get("label_names", ["labels"]) != ["labels"]:
-        raise InputError(
-            "A job scores its predictions by the labels. Leave out --prediction_loss_only and --label_names."
-        )
     if flags["label_smoothing_factor"] > 1:
         raise InputError(f"--label_smoothing_factor {flags['label_smoothing_factor']} must be at most 1.")
     if "tpu_metrics_debug" in flags["debug"] and not is_torch_xla_available():
@@ -83,15 +154,18 @@ def require_known_metric(name: str, problem: str, by_group: bool = False) -> Non
 
 def choose_metric(args: TrainingArguments, settings: Settings, problem: str, by_group: bool = False) -> None:
     """Set the metric that chooses a stage's best epoch. `by_group` says whether its validation rows have groups."""
-    metric = settings.flags["metric_for_best_model"].removeprefix("eval_")
+    metric = settings.training["metric_for_best_model"].removeprefix("eval_")
     lacks_its_groups = metric in (SMOOTHED_METRIC, WORST_GROUP_METRIC) and not by_group  # as the source does
-    if "metric_for_best_model" in settings.user_flags and not lacks_its_groups:
-        if metric == "loss" and by_group:  # The trainer takes a bare "loss" for the default.
-            args.metric_for_best_model = "eval_loss"
-        return
-    args.metric_for_best_model = SMOOTHED_METRIC if by_group else PROBLEMS[problem].epoch_metrics[0]
-    if args.metric_for_best_model == "loss":
-        args.greater_is_better = False
+    if "metric_for_best_model" not in settings.given or lacks_its_groups:
+        metric = SMOOTHED_METRIC if by_group else PROBLEMS[problem].epoch_metrics[0]
+    # With groups, the trainer takes a bare "loss" for the default.
+    args.metric_for_best_model = "eval_loss" if metric == "loss" and by_group else metric
+    args.greater_is_better = not metric.endswith("loss")
+    asked = settings.training.get("greater_is_better", args.greater_is_better)
+    if metric not in (*PROBLEMS[problem].epoch_metrics, SMOOTHED_METRIC, WORST_GROUP_METRIC):  # a script's own
+        args.greater_is_better = asked
+    elif asked != args.greater_is_better:
+        raise InputError(f"--greater_is_better {asked} would keep the epoch with the worst {metric}. Leave it out.")
 
 
 def require_a_batch(args: TrainingArguments, rows: int) -> None:

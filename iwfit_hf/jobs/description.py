@@ -10,7 +10,8 @@ from typing import Any
 
 from ..history.storage import history_path
 from ..utils.messages import InputError
-from .settings import AUTO, Settings, TargetSettings, default_flags
+from .flags import JobSettings
+from .settings import AUTO, Settings, default_flags
 
 # The flags that change no result. `finetuning` has its effect through other flags.
 _NO_EFFECT = re.compile(
@@ -18,7 +19,7 @@ _NO_EFFECT = re.compile(
     r"push_to_hub|hub_.*|log_.*|logging_.*|save_(strategy|steps|total_limit)|enable_jit_checkpoint|"
     r"dataloader_(pin_memory|num_workers)|per_device_eval_batch_size"
 )
-_PATHS = ("source", "target", "general", "model_name_or_path", "word_vectors")
+_PATHS = ("source", "target", "validation_file", "test_file", "general", "model_name_or_path", "word_vectors")
 
 
 def file_digests(path: Path, pattern: str) -> dict[str, str]:
@@ -53,12 +54,12 @@ class Description:
     settings: dict[str, Any]  # a path is replaced by "NAME (DIGEST)", so that a file may move
     files: dict[str, dict[str, str]]  # the `file_digests` behind each flag that names a file or a folder
 
-    def without_defaults(self, job_class: type[TargetSettings]) -> dict[str, Any]:
+    def without_defaults(self, job_class: type[JobSettings]) -> dict[str, Any]:
         """Return the settings that differ from their dataclasses' defaults, so that a new flag changes nothing."""
         defaults = default_flags(job_class)
         return {name: value for name, value in self.settings.items() if value not in (None, defaults.get(name))}
 
-    def changes_since(self, earlier: "Description", job_class: type[TargetSettings]) -> Iterator[str]:
+    def changes_since(self, earlier: "Description", job_class: type[JobSettings]) -> Iterator[str]:
         """Yield each difference in words. A flag that either side lacks, as after an upgrade, has its default."""
         old = earlier.without_defaults(job_class)
         new = self.without_defaults(job_class)

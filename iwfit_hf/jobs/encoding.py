@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.problems import dataset_problem_type
+from ..data.labels import dataset_problem_type
 from ..evaluation.problems import problem_for
 
 

@@ -8,13 +8,15 @@ from transformers import TrainingArguments
 
 from ..history.resuming import STATE_FILE, check_checkpoint_files, last_complete_checkpoint
 from ..history.storage import PRIVATE_FOLDER
+from ..hub.upload import hide_private_files
 from ..utils.files import read_versioned, versioned_json, write_text
 from ..utils.messages import InputError, listing, say
 from .description import Description, describe
-from .migrations import migrate_job_record, version_1_defaults
-from .settings import AUTO, Flags, Settings
+from .flags import Flags
+from .migrations import earlier_defaults, migrate_job_record
+from .settings import Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RESULTS = "all_results.json"  # written last: a job or a stage is finished if and only if its folder has it
 RECORD = f"{PRIVATE_FOLDER}/job.json"
 _LOCK = f"{PRIVATE_FOLDER}/job.lock"
@@ -113,7 +115,7 @@ def stored_defaults(given: Flags, command: str) -> Flags:
     if not folder or not _is_resumable(Path(folder)):
         return {}
     if not Path(folder, RECORD).exists():
-        return version_1_defaults(given, command)
+        return earlier_defaults(1, given, command)
     record = _read_record(Path(folder), command)
     passed = {*record["given"], *record["files"]}
     return {name: value for name, value in record["settings"].items() if name not in passed}
@@ -138,7 +140,7 @@ def check(settings: Settings, args: TrainingArguments) -> dict:
     """Check that the job may use its folder, without writing anything. Return the job's record, for `claim`."""
     folder = Path(args.output_dir)
     resume = args.resume_from_checkpoint
-    if settings.flags["output_dir"] is None and _means_latest(resume):
+    if "output_dir" not in settings.given and _means_latest(resume):
         raise InputError("--resume_from_checkpoint true needs the --output_dir of the job to go on with.")
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--output_dir {folder} is a file. Name a folder.")
@@ -161,7 +163,7 @@ def check(settings: Settings, args: TrainingArguments) -> dict:
     devices = max(args.world_size, args.n_gpu)
     for resumed in resumed_folders:
         _require_same_job(resumed, description, devices, settings)
-    return vars(description) | {"given": sorted(settings.user_flags), "devices": devices}
+    return vars(description) | {"given": sorted(settings.given), "devices": devices}
 
 
 def reserve_default_folder() -> str:
@@ -177,18 +179,15 @@ def reserve_default_folder() -> str:
             raise InputError(f"No folder can be made in outputs/ ({error}). Pass --output_dir.") from error
 
 
-def _write_gitignore(folder: Path) -> None:
-    """Keep texts and histories out of an upload of the whole folder. The Hub honours .gitignore."""
-    path = folder / ".gitignore"
-    lines = path.read_text(encoding="utf-8").splitlines() if path.exists() else []
-    lines += [pattern for pattern in (f"{PRIVATE_FOLDER}/", "_stages/", "checkpoint-*/") if pattern not in lines]
-    write_text(path, "\n".join(lines) + "\n")
-
-
 def claim(args: TrainingArguments, record: dict, settings: Settings) -> ExitStack:
-    """Lock the folder, write the job's record there, and return the lock."""
-    resolved = {name: settings.flags[name] for name, value in record["settings"].items() if value == AUTO}
-    record = record | {"settings": record["settings"] | resolved}
+    """Lock the folder, write the job's record there, and return the lock.
+
+    `settings` has the defaults that were chosen since `check` made the record.
+    """
+    chosen = {
+        name: settings.flags[name] for name in record["settings"] if name not in {*settings.given, *record["files"]}
+    }
+    record = record | {"settings": record["settings"] | chosen}
     folder = Path(args.output_dir)
     with lock(folder, _LOCK) as held:
         _refuse_overwriting(args)  # another job may have come since `check`
@@ -198,7 +197,7 @@ def claim(args: TrainingArguments, record: dict, settings: Settings) -> ExitStac
                     raise InputError(
                         f"--{name} has changed on the Hub since {revision}. Start anew in another --output_dir."
                     )
-        _write_gitignore(folder)
+        hide_private_files(folder)
         # Checkpoints without a record may have been made with other flags, so they get none.
         if _find(folder, RECORD) or not _find(folder, *_TRAINING_FILES):
             write_text(folder / RECORD, versioned_json(record, FORMAT_VERSION))

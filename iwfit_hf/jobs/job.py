@@ -1,21 +1,22 @@
 """A job: one run of `iwfit train` or `iwfit ulmfit`, from reading the data to the saved model."""
 
+import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from accelerate.utils import broadcast_object_list
-from transformers.trainer_utils import PredictionOutput, unwrap_peft_model
+from transformers.trainer_utils import PredictionOutput
 
 from ..evaluation.baseline import baseline_results
 from ..evaluation.calibration import fit_temperature
 from ..evaluation.passes import predict_in_order, predict_report_columns, report_columns
 from ..evaluation.problems import ClassificationProblem, Problem, RegressionProblem, SingleLabelProblem, problem_for
 from ..finetuning.config import changed_fields, is_word_model
-from ..hub import upload as hub
 from ..hub.job_card import complete_card
 from ..report.groups import describe_weak_groups
 from ..report.saved_rows import TEST_AS_GIVEN_FILE, save_rows
@@ -23,17 +24,18 @@ from ..report.sections import SECTIONS
 from ..report.writing import review_job
 from ..trainer import InstanceWeightedTrainer
 from ..utils.files import naming_file_in_errors
-from ..utils.messages import listing, say
+from ..utils.messages import listing, plain_errors, say
 from ..utils.sharding import is_sharded
 from ..utils.workarounds import zero3_init_disabled
 from ..weighting.groups import read_groups, subgroup_accuracies
-from . import backbones, folder, results
-from . import push as publishing
-from .arguments import choose_metric, require_a_batch, require_known_metric, training_arguments
+from . import backbones, folder, push, results
+from .arguments import choose_metric, describe_idle_flags, require_a_batch, require_known_metric, training_arguments
 from .backbones import Backbone
 from .callbacks import TrainerSetup, divergence_error
 from .encoding import PaddingCollator, encode
+from .flags import Flags, JobSettings
 from .heads import Scale, apply_temperature, output_names, rescale
+from .parsing import start_job
 from .predict import predict_logits
 from .seen_texts import SeenTexts
 from .settings import Settings
@@ -56,30 +58,52 @@ class Job:
 
     _seen: SeenTexts  # the texts that the model will have seen by the job's end
 
-    def __init__(self, settings: Settings) -> None:
+    _own_settings: ClassVar[type[JobSettings]]
+
+    @classmethod
+    def from_command_line(cls, argv: Sequence[str] | None = None) -> Self:
+        """Parse the flags, read the data and build the model. Bad input ends the program with a message.
+
+        Args:
+            argv: The flags. By default, those of `sys.argv`.
+        """
+        with plain_errors():
+            return cls(start_job(cls._own_settings, sys.argv[1:] if argv is None else argv))
+
+    def __init__(self, flags: Flags) -> None:
+        settings = self._complete_flags(flags, folder.stored_defaults(flags, self._own_settings.command))
         self._settings = settings
+        self._stages: list[str] = []  # for the card: a sentence on each thing that precedes fine-tuning
         self.args = training_arguments(settings)
         is_main_process = self.args.process_index == 0
         record = folder.check(settings, self.args) if is_main_process else {}
         with zero3_init_disabled():
             self._target, self._start = self._prepare()
+        if self._settings.training != settings.training:  # some defaults depend on the data
+            self.args = training_arguments(self._settings)
+        for line in describe_idle_flags(self._settings):
+            say(line)
         self.model = self._start.model
         self.tokenizer = self._start.tokenizer
         self.weighting = self._target.weighting
         self.finetuning = self._settings.finetuning
         self._results: dict[str, Any] = {"rule": self.weighting.rule_name, **self._target.left_out}
-        choose_metric(self.args, settings, self._target.problem, self._target.validates_by_group)
+        choose_metric(self.args, self._settings, self._target.problem, self._target.validates_by_group)
         require_a_batch(self.args, len(self._target.splits["train"]))
         self._lock = ExitStack()
         if is_main_process:
-            if settings.flags["output_dir"] is None:
+            if "output_dir" not in settings.given:
                 self.args.output_dir = folder.reserve_default_folder()
             if self.args.push_to_hub:
-                resuming = bool(self.args.resume_from_checkpoint)
-                self._repo = publishing.open_repo(self.args, self.args.output_dir, self.tokenizer, resuming)
+                push.open_repo(self.args, self.args.output_dir, self.tokenizer)
             self._lock = folder.claim(self.args, record | {"revisions": self._target.revisions}, self._settings)
             self._seen.save(self.args.output_dir)
         [self.args.output_dir] = broadcast_object_list([self.args.output_dir])  # the other processes wait here
+
+    @staticmethod
+    def _complete_flags(given: Flags, stored: Flags) -> Settings:
+        """Complete the user's flags with the defaults that suit their model, or with a resumed job's `stored` ones."""
+        raise NotImplementedError
 
     def _prepare(self) -> tuple[Target, Backbone]:
         """Read the data, build the starting model, set `_seen`, and resolve the settings that are `AUTO`."""
@@ -93,8 +117,8 @@ class Job:
         """Run the whole job, and return what it writes to `all_results.json`."""
         remedy = "Make room, and repeat the command with --resume_from_checkpoint true."
         with self._lock, naming_file_in_errors(self.args.output_dir, remedy):
-            if "metric_for_best_model" in self._settings.user_flags:
-                metric = self._settings.flags["metric_for_best_model"]
+            if "metric_for_best_model" in self._settings.given:
+                metric = self._settings.training["metric_for_best_model"]
                 require_known_metric(metric, self._target.problem, self._target.validates_by_group)
             self.pretrain()
             arguments = self.trainer_arguments()
@@ -149,10 +173,9 @@ class Job:
 
     def _install_guards(self, trainer: InstanceWeightedTrainer) -> None:
         """Give the trainer the job's callbacks, and the list of files that it may upload."""
-        sigterm = self._settings.flags["enable_jit_checkpoint"]
+        sigterm = self._settings.training["enable_jit_checkpoint"]
         add_classifier_callbacks(trainer, sigterm, self._settings.job.early_stopping_patience)
-        if self.args.push_to_hub:
-            trainer.upload_only = hub.model_files(unwrap_peft_model(self.model), self.tokenizer)
+        push.guard_uploads(trainer)
 
     def test_accuracy(self, trainer: InstanceWeightedTrainer) -> float:
         """Return the model's accuracy on the test rows, or its RMSE for regression. It has no effect on training.
@@ -161,7 +184,7 @@ class Job:
             trainer: A trainer that was built from `trainer_arguments()`.
         """
         self._install_guards(trainer)  # a stock Trainer has none yet
-        if is_sharded(self._settings.flags) and trainer.state.global_step == 0:
+        if is_sharded(self._settings.training) and trainer.state.global_step == 0:
             # A model that Trainer has sharded for an evaluation cannot be trained afterwards.
             rows = [{name: row[name] for name in row if name != "labels"} for row in self._test_rows]
             model = self.model.to(self.args.device).eval()
@@ -205,13 +228,13 @@ class Job:
             about_groups = self._review_rows(trainer, problem, test)
             complete_card(out, self.model.config, self.tokenizer.model_max_length, self._results)
             if self.args.push_to_hub and not results.why_useless(self._results):
-                publishing.upload(out, self._repo, self.args.hub_revision, self.model, self.tokenizer, self._results)
+                push.push_model(self.args, out, self.model, self.tokenizer, self._results)
             results.write_results(out, self._results)
             results.summarize(self._results, problem, out, is_word_model(self.model.config), about_groups)
             results.warn_if_useless(self._results, problem, test)
         self._lock.close()
         if self.args.push_to_hub:
-            publishing.require_useful(self._results, out)
+            push.require_useful(self._results, out)
         return self._results
 
     def _predict(self, trainer: InstanceWeightedTrainer, rows: list[dict], prefix: str) -> PredictionOutput:

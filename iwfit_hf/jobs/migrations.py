@@ -1,12 +1,12 @@
 """The defaults of earlier releases, with which their unfinished jobs and their comparisons go on.
 
-No other module knows an old default.
+No other module knows an old default. The versions are those of job.json and of a comparison's plan.json.
 """
 
 from typing import Any
 
 from .backbones import is_word_model_name
-from .settings import Flags
+from .flags import Flags
 
 # Version 1 of job.json left out every flag that had one of these values.
 _LEFT_OUT_BY_VERSION_1 = {
@@ -26,24 +26,44 @@ IN_NAMES_OF_VERSION_1 = [
     *("logging_first_step", "logging_nan_inf_filter", "enable_jit_checkpoint", "per_device_eval_batch_size"),
     *("ddp_timeout", "local_rank"),
 ]
+# The settings that version 3 added, with the values under which a job runs as it did before.
+ADDED_BY_VERSION_3 = {
+    "folds": 0,
+    "keep_together": "none",
+    "split_version": 1,
+    "encoder_pooling": "first",
+    "bf16_steps": False,
+    "keep_class_shares": False,
+    "mixing_epochs": None,
+}
 
 
 def migrate_job_record(record: dict[str, Any], command: str) -> dict[str, Any]:
-    """Bring the content of job.json up to version 2."""
-    if "given" in record:
-        return record
-    # Version 1 does not tell the user's flags from the model's defaults. These are the defaults that have changed.
-    given = [name for name in record["settings"] if name not in _LEFT_OUT_BY_VERSION_1]
-    model = {"model_name_or_path": "lstm"} if command == "train" else {}
-    return record | {"settings": _LEFT_OUT_BY_VERSION_1 | model | record["settings"], "given": given}
+    """Bring the content of job.json up to version 3."""
+    settings = record["settings"]
+    given = record.get("given")
+    if given is None:
+        # Version 1 does not tell the user's flags from the model's defaults. These are the defaults that have changed.
+        given = [name for name in settings if name not in _LEFT_OUT_BY_VERSION_1]
+        train_defaults = {"model_name_or_path": "lstm", "rule": "soft_mixing"} if command == "train" else {}
+        settings = _LEFT_OUT_BY_VERSION_1 | train_defaults | settings
+    if "split_version" not in settings:
+        settings = ADDED_BY_VERSION_3 | settings
+    return record | {"settings": settings, "given": given}
 
 
-def version_1_defaults(given: Flags, command: str = "train") -> Flags:
-    """Return the defaults that have changed since comparisons of version 1, and since jobs without a job.json."""
+def earlier_defaults(version: int, given: Flags, command: str = "train") -> Flags:
+    """Return the defaults that have changed since a comparison of that version. A job without a job.json has 1."""
+    if version >= 3:
+        return {}
+    flags: dict[str, Any] = dict(ADDED_BY_VERSION_3)
     if command == "ulmfit":
-        return {"fit_head_first": False, "calibrate": False, "drop_overlap": False}
+        return flags | {"fit_head_first": False, "calibrate": False, "drop_overlap": False}
+    flags["rule"] = "soft_mixing"
+    if version == 2:
+        return flags
     word_model = is_word_model_name(given.get("model_name_or_path", "lstm"), given.get("trust_remote_code", False))
-    flags: dict[str, Any] = _LEFT_OUT_BY_VERSION_1 | {"model_name_or_path": "lstm"}
+    flags |= _LEFT_OUT_BY_VERSION_1 | {"model_name_or_path": "lstm"}
     if word_model:
         flags |= {"learning_rate": 1e-3, "num_train_epochs": 5.0}
     if given.get("finetuning"):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import EvalPrediction, Trainer, TrainingArguments, set_seed
 
-from ..data.problems import REGRESSION
+from ..data.labels import REGRESSION
 from ..data.repeats import column_values
 from ..evaluation.passes import concatenate_batches
 from ..evaluation.problems import Problem, problem_for

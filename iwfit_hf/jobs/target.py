@@ -8,9 +8,9 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
+from ..data.labels import REGRESSION, SINGLE_LABEL, dataset_problem_type, label_names
 from ..data.loading import load_text_data
 from ..data.options import normalize_name, require_column
-from ..data.problems import REGRESSION, SINGLE_LABEL, dataset_problem_type, label_names
 from ..data.repeats import column_values
 from ..data.spelling import label_finder, label_key
 from ..data.splits import complete_splits, sample, split_by_date
@@ -23,7 +23,7 @@ from ..weighting.fixed import open_history, require_same_length
 from ..weighting.groups import read_groups, require_repeated_groups
 from .encoding import Labelled
 from .seen_texts import HELD_OUT, SPLITS, SeenTexts, held_out_keys, without_texts
-from .settings import Settings, read_options
+from .settings import Settings
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,11 @@ def read_target(source: str | Path, settings: Settings, saved_model: str | None)
     """Read the target. `saved_model` is the folder or Hub id that the job starts from, if there is one."""
     job = settings.job
     corrections = read_corrections(job.corrections or [])
-    data = load_text_data(source, read_options(settings.flags))
+    files = {"train": source, "validation": job.validation_file, "test": job.test_file}
+    is_split_into_files = job.validation_file or job.test_file
+    data = load_text_data(
+        {split: file for split, file in files.items() if file} if is_split_into_files else source, settings.reading
+    )
     _check_labels(data.splits["train"], source, settings.weighting)
 
     splits = data.splits

@@ -9,29 +9,29 @@ from typing import Any, NamedTuple
 import datasets
 from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
+from ..data.labels import dataset_problem_type, label_names, model_problem_type
 from ..data.loading import load_text_data
-from ..data.problems import dataset_problem_type, label_names, model_problem_type
 from ..data.repeats import text_keys
 from ..data.spelling import label_finder, label_key
 from ..data.splits import complete_splits, sample
 from ..data.synthetic import write_sample
 from ..finetuning.config import FineTuningConfig, can_fit_head, is_word_model
 from ..finetuning.layer_groups import find_layer_groups, frozen
-from ..models.packing import POOLINGS
 from ..models.tokenizer import train_word_tokenizer, warn_of_unknown_tokens
 from ..models.vectors import load_word_vectors, vector_size
 from ..trainer import InstanceWeightedTrainer
-from ..utils.messages import InputError, say
+from ..utils.messages import say
 from ..utils.sharding import is_sharded
 from ..utils.workarounds import zero3_init_disabled
 from . import backbones, default_model, folder
 from .arguments import choose_metric, stage_arguments
 from .backbones import WORD_MODELS, Backbone
 from .encoding import Labelled, all_texts
+from .flags import Flags, TransferSettings
 from .heads import needs_new_head, output_names, resolve_label_map
 from .job import Job
 from .seen_texts import HELD_OUT, SeenTexts, held_out_keys, without_texts
-from .settings import AUTO, Flags, Settings, TargetSettings, flag, parse_pairs, read_options
+from .settings import AUTO, Settings, parse_pairs
 from .stages import classifier_arguments, stage_results, train_stage
 from .target import Target, read_target, refuse_labels_without_training
 
@@ -65,47 +65,19 @@ def _gains_from_averaging(flags: Flags, word_model: bool) -> bool:
     return True
 
 
-@dataclass(frozen=True)
-class TransferSettings(TargetSettings):
-    """The flags of `iwfit train`, beside those of `TrainingArguments` and the two configs."""
-
-    command = "train"
-
-    model_name_or_path: str = flag("a Hub id, a folder, lstm or cnn; a small Hub encoder for a --target alone", "lstm")
-    source: str | None = flag("related labelled texts to pre-train on first")
-    source_epochs: float | None = flag("4 for lstm, 2 for cnn, and 1 for transformers")
-    max_source_samples: int | None = flag("pre-train on a stratified sample")
-    word_vectors: str | None = flag("a GloVe-format file for a new lstm or cnn")
-    pooling: str | None = flag("of a new lstm; mean by default", choices=POOLINGS)
-    label_map: list[str] | None = flag(
-        "pair labels of the source or model with the target's", metavar="OLD=NEW", nargs="+"
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.source and self.target is None:
-            raise InputError("--source needs a --target. To train on one data set alone, pass it as --target.")
-        if self.pooling and self.model_name_or_path != "lstm":
-            raise InputError("--pooling shapes a new LSTM. Use it with --model_name_or_path lstm.")
-        if self.word_vectors and self.model_name_or_path not in WORD_MODELS:
-            raise InputError(
-                f"--word_vectors would overwrite what {self.model_name_or_path} has learnt. Use it with lstm or cnn."
-            )
-
-    @classmethod
-    def from_user_flags(cls, given: Flags, stored: Flags) -> Settings:
-        """Complete the user's flags with the defaults that suit their model, or with a resumed job's `stored` ones."""
-        needs_encoder = "target" in given and not given.keys() & {"source", "pooling", "word_vectors"}
-        name = {**stored, **given}.get("model_name_or_path", AUTO if needs_encoder else "lstm")
-        word_model = name != AUTO and backbones.is_word_model_name(name, given.get("trust_remote_code", False))
-        defaults = {"model_name_or_path": name, "fit_head_first": AUTO}
-        defaults |= WORD_MODEL_DEFAULTS if word_model else TRANSFORMER_DEFAULTS
-        if name == "lstm":
-            defaults["source_epochs"] = 4.0  # it learns more slowly than the CNN
-        if _may_stop_early(given):
-            defaults |= WORD_MODEL_STOPPING if word_model else TRANSFORMER_STOPPING
-            defaults["average_parameters"] = _gains_from_averaging(given, word_model)
-        return Settings.with_defaults(cls, given, defaults, stored)
+def transfer_settings(given: Flags, stored: Flags, job_class: type[TransferSettings] = TransferSettings) -> Settings:
+    """Complete the user's flags with the defaults that suit their model, or with a resumed job's `stored` ones."""
+    needs_encoder = "target" in given and not given.keys() & {"source", "pooling", "word_vectors"}
+    name = {**stored, **given}.get("model_name_or_path", AUTO if needs_encoder else "lstm")
+    word_model = name != AUTO and backbones.is_word_model_name(name, given.get("trust_remote_code", False))
+    defaults = {"model_name_or_path": name, "fit_head_first": AUTO}
+    defaults |= WORD_MODEL_DEFAULTS if word_model else TRANSFORMER_DEFAULTS
+    if name == "lstm":
+        defaults["source_epochs"] = 4.0  # it learns more slowly than the CNN
+    if _may_stop_early(given):
+        defaults |= WORD_MODEL_STOPPING if word_model else TRANSFORMER_STOPPING
+        defaults["average_parameters"] = _gains_from_averaging(given, word_model)
+    return Settings.from_flags(job_class, given, defaults, stored)
 
 
 @dataclass(frozen=True)
@@ -133,7 +105,7 @@ def _read_data(settings: Settings) -> tuple[Target, datasets.DatasetDict | None]
         target = read_target(target_path, settings, saved_model)
         if not source_path or not job.source_epochs:
             return target, None
-        data = load_text_data(source_path, read_options(settings.flags, "source_"), read_options(settings.flags))
+        data = load_text_data(source_path, settings.second_reading, settings.reading)
 
     whole = complete_splits(data.splits, ["validation"], settings.data_seed)
     train = without_texts(whole["train"], held_out_keys(target.unsampled), "source", HELD_OUT, job.drop_overlap)
@@ -176,7 +148,7 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     """Read the data and load the starting model. On a resume, a new model takes its vocabulary from `saved`."""
     name = settings.job.model_name_or_path
     target, source_splits = _read_data(settings)
-    set_seed(settings.flags["seed"])
+    set_seed(settings.seed)
     if name in WORD_MODELS:
         texts = chain.from_iterable(all_texts(splits["train"]) for splits in (source_splits, target.splits) if splits)
         tokenizer = backbones.load_saved_tokenizer(saved) if saved else train_word_tokenizer(texts)
@@ -199,9 +171,11 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     find_in_target = label_finder(target.labels)
     model_labels = [renames.get(label_key(label), label) for label in start.labels]
     source_labels = [renames.get(label_key(label)) or find_in_target(label) or label for label in source_labels]
-    start = replace(start, labels=model_labels, uses_adam=is_word_model(config) and settings.flags["optim"] is None)
+    start = replace(start, labels=model_labels, uses_adam=is_word_model(config) and "optim" not in settings.training)
     refuse_labels_without_training(target, [*model_labels, *source_labels])
-    warn_of_unknown_tokens(start.tokenizer, all_texts(target.splits["test"]), "the test rows")
+    warn_of_unknown_tokens(
+        start.tokenizer, all_texts(target.splits.get("test", target.splits["train"])), "the test rows"
+    )
     finetuning = settings.finetuning
     with frozen(start.model, finetuning.freeze):
         if finetuning.layerwise_lr_decay or finetuning.gradual_unfreezing or finetuning.layer_groups:
@@ -212,13 +186,15 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     if source_splits:
         problem = dataset_problem_type(source_splits["train"])
         has_new_head = has_new_head and needs_new_head(source_labels, problem, target.labels, target.problem)
-        may_fit_head = bool(settings.flags["fit_head_first"]) and not is_word_model(config)  # as in the paper
+        may_fit_head = settings.with_defaults(fit_head_first=True).finetuning.fit_head_first and not is_word_model(
+            config
+        )
         fit_head_first = may_fit_head and needs_new_head(
             model_labels, model_problem_type(config), source_labels, problem
         )
         source = Source(source_splits, source_labels, {}, fit_head_first)
     is_pretrained = source is not None or name not in WORD_MODELS
-    settings = settings.resolve_auto(fit_head_first=has_new_head and can_fit_head(config, is_pretrained))
+    settings = settings.with_defaults(fit_head_first=has_new_head and can_fit_head(config, is_pretrained))
     return Prepared(settings, target, source, start)
 
 
@@ -238,19 +214,42 @@ def pretrain(
         skip_padding = settings.finetuning.skip_padding
         finetuning = FineTuningConfig(skip_padding=skip_padding, fit_head_first=source.fit_head_first)
         train_stage(arguments, weighting="uniform", finetuning=finetuning)
-    if was_finished or is_sharded(settings.flags):  # a sharded model cannot go to another trainer
+    if was_finished or is_sharded(settings.training):  # a sharded model cannot go to another trainer
         with zero3_init_disabled():
             model = backbones.load_classifier(args.output_dir, start.tokenizer, settings.job.trust_remote_code)
     return replace(start, model=model, labels=output_names(model.config)), stage_results(args, "source")
 
 
-class Transfer(Job):
-    """The job of `iwfit train`."""
+class TransferJob(Job):
+    """Train a classifier on a target, after any pre-training on a source, and save a model folder.
+
+    This is `iwfit train` step by step, for a script that builds the trainer itself.
+
+    Example:
+        ```python
+        job = TransferJob.from_command_line(["--target", "reviews.csv", "--output_dir", "out"])
+        job.pretrain()
+
+        def build_trainer(arguments):
+            return InstanceWeightedTrainer(**arguments, weighting=job.weighting, finetuning=job.finetuning)
+
+        job.cross_validate(build_trainer)
+        trainer = build_trainer(job.trainer_arguments())
+        accuracy_before = job.test_accuracy(trainer)
+        trainer.train(job.checkpoint)
+        job.finish(trainer, accuracy_before)
+        ```
+    """
+
+    _own_settings = TransferSettings
+    _complete_flags = staticmethod(transfer_settings)
 
     def _prepare(self) -> tuple[Target, Backbone]:
         saved = folder.latest_saved(self.args, "source")
         self._settings, target, self._source, start = prepare(self._settings, saved)
         self._seen = target.seen.after_training_on(text_keys(target.splits["train"]))
+        if self._settings.job.word_vectors:
+            self._stages.append("Started from pre-trained word vectors.")
         return target, start
 
     def pretrain(self) -> None:
@@ -259,6 +258,9 @@ class Transfer(Job):
             self._start, results = pretrain(self._backbone, self._source, self._target.seen, self._settings, self.args)
             self.model = self._start.model
             self._results |= results
+            rows = len(self._source.splits["train"])
+            epochs = self._settings.job.source_epochs
+            self._stages.append(f"Pre-trained on {rows:,} labelled source rows, for {epochs:g} epochs.")
 
     def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
         results = super().finish(trainer, accuracy_before)

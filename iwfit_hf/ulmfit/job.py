@@ -6,7 +6,6 @@ A language model is trained on a general corpus, then fine-tuned on the target's
 import copy
 import random
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -25,10 +24,11 @@ from ..jobs import backbones, folder
 from ..jobs.arguments import stage_arguments
 from ..jobs.backbones import Backbone
 from ..jobs.encoding import all_texts
+from ..jobs.flags import Flags, ULMFiTSettings
 from ..jobs.heads import Scale, rescale
 from ..jobs.job import Job
 from ..jobs.seen_texts import HELD_OUT, SeenTexts, held_out_keys
-from ..jobs.settings import AUTO, Flags, Settings, TargetSettings, flag, read_options
+from ..jobs.settings import AUTO, Settings
 from ..jobs.stages import classifier_arguments, save_stage, stage_results, train_stage
 from ..jobs.target import Target, read_target, refuse_labels_without_training
 from ..models import AWDLSTMConfig, AWDLSTMForCausalLM
@@ -90,44 +90,24 @@ def default_decay(groups: int) -> float:
     return 2.6 ** -min(1, 4 / max(groups - 1, 1))
 
 
-@dataclass(frozen=True)
-class ULMFiTSettings(TargetSettings):
-    """The flags of `iwfit ulmfit`, beside those of `TrainingArguments` and the two configs."""
-
-    command = "ulmfit"
-
-    general: str | None = flag("a corpus for stage one: a file, folder or Hub data set")
-    model_name_or_path: str | None = flag("in place of --general: a saved stage, or a Hub language model")
-    size: str = flag("the size of a new model, and the defaults for it", "small", choices=list(SIZES))
-    general_epochs: float | None = flag("the epochs of stage one")
-    general_learning_rate: float | None = flag("the peak learning rate of stage one")
-    general_dropout_multiplier: float | None = flag("scales the five dropouts in stage one")
-    lm_epochs: float | None = flag("the epochs of stage two; 0 skips it")
-    lm_learning_rate: float | None = flag("the peak learning rate of stage two")
-    lm_batch_size: int | None = flag("the language model's batch size on each device")
-    max_lm_samples: int | None = flag("use only so many texts in stage two")
-    dropout_multiplier: float | None = flag("scales the five dropouts in stages two and three")
-    bidirectional: bool = flag("train a backward model too, and save the pair as one", False)
-
-    @classmethod
-    def from_user_flags(cls, given: Flags, stored: Flags) -> Settings:
-        """Complete the user's flags with the defaults that suit their model, or with a resumed job's `stored` ones."""
-        general = given.get("general")
-        trust = given.get("trust_remote_code", False)
-        if "target" not in given:
-            raise InputError("--target is needed: the labelled file, folder or Hub data set to classify.")
-        if is_sharded(given):
-            raise InputError("ULMFiT's rates and unfreezing need whole layers. Use DDP, not FSDP or DeepSpeed.")
-        if general and given.get("model_name_or_path"):
-            raise InputError("--general and --model_name_or_path both stand for stage one. Give one of them.")
-        if general and (not Path(general).exists() or Path(general, "config.json").exists()):
-            with suppress(InputError):  # it is then a Hub data set, or a mistake that reading it will name
-                backbones.load_config(general, trust)
-                given = {**given, "model_name_or_path": general, "general": None}
-        name = given.get("model_name_or_path")
-        is_awd_lstm = not name or isinstance(backbones.load_config(name, trust), AWDLSTMConfig)
-        size = given.get("size", cls.size) if is_awd_lstm else "transformer"
-        return Settings.with_defaults(cls, given, COMMON_DEFAULTS | DEFAULTS[size], stored)
+def ulmfit_settings(given: Flags, stored: Flags) -> Settings:
+    """Complete the user's flags with the defaults that suit their model, or with a resumed job's `stored` ones."""
+    general = given.get("general")
+    trust = given.get("trust_remote_code", False)
+    if "target" not in given:
+        raise InputError("--target is needed: the labelled file, folder or Hub data set to classify.")
+    if is_sharded(given):
+        raise InputError("ULMFiT's rates and unfreezing need whole layers. Use DDP, not FSDP or DeepSpeed.")
+    if general and given.get("model_name_or_path"):
+        raise InputError("--general and --model_name_or_path both stand for stage one. Give one of them.")
+    if general and (not Path(general).exists() or Path(general, "config.json").exists()):
+        with suppress(InputError):  # it is then a Hub data set, or a mistake that reading it will name
+            backbones.load_config(general, trust)
+            given = {**given, "model_name_or_path": general, "general": None}
+    name = given.get("model_name_or_path")
+    is_awd_lstm = not name or isinstance(backbones.load_config(name, trust), AWDLSTMConfig)
+    size = given.get("size", ULMFiTSettings.size) if is_awd_lstm else "transformer"
+    return Settings.from_flags(ULMFiTSettings, given, COMMON_DEFAULTS | DEFAULTS[size], stored)
 
 
 def _text_keys(texts: list[str]) -> np.ndarray:
@@ -143,9 +123,20 @@ def _without_held_out(texts: list[str], held_out: np.ndarray, name: str) -> list
     return kept
 
 
-class ULMFiT(Job):
-    """The job of `iwfit ulmfit`."""
+class ULMFiTJob(Job):
+    """Train a language model on general text, fine-tune it on the target's text, and train a classifier on it.
 
+    This is `iwfit ulmfit` step by step. It has the same methods as `TransferJob`.
+
+    Example:
+        ```python
+        job = ULMFiTJob.from_command_line(["--general", "corpus.txt", "--target", "reviews.csv"])
+        job.pretrain()  # trains both language models
+        ```
+    """
+
+    _own_settings = ULMFiTSettings
+    _complete_flags = staticmethod(ulmfit_settings)
     _language_models: dict[str, PreTrainedModel]  # by direction: "forward", and with --bidirectional "backward"
 
     def _prepare(self) -> tuple[Target, Backbone]:
@@ -164,7 +155,7 @@ class ULMFiT(Job):
         decay = self._settings.finetuning.layerwise_lr_decay or default_decay(len(groups))
         say(f"{groups}\nEach group's learning rate is {decay:.3g} times that of the group above it.")
         fit_head_first = can_fit_head(start.model.config, pretrained=True)
-        self._settings = self._settings.with_flags(layerwise_lr_decay=decay).resolve_auto(
+        self._settings = self._settings.with_flags(layerwise_lr_decay=decay).with_defaults(
             fit_head_first=fit_head_first
         )
         return target, start
@@ -179,7 +170,7 @@ class ULMFiT(Job):
         self._texts = random.Random(self._settings.data_seed).sample(texts, count)
         self._corpus: list[str] = []
         if job.general:
-            corpus, self._corpus_validation = load_corpus(job.general, read_options(self._settings.flags, "general_"))
+            corpus, self._corpus_validation = load_corpus(job.general, self._settings.second_reading)
             self._corpus = _without_held_out(corpus, held_out, "general")
             if not self._corpus:
                 raise InputError(f"Every text of {job.general} also appears in {HELD_OUT}. Choose another --general.")
@@ -237,6 +228,10 @@ class ULMFiT(Job):
         """Run stages one and two. With `--bidirectional`, the backward classifier is trained here too."""
         job = self._settings.job
         if job.general and job.general_epochs:
+            if self.args.should_save:
+                SeenTexts(trained=np.unique(_text_keys(self._corpus))).save(
+                    Path(self.args.output_dir, "_stages/general")
+                )
             self._run_language_stage("general", self._corpus, self._corpus_validation)
         if isinstance(self._language_models["forward"], AWDLSTMForCausalLM):
             self._add_target_words()

@@ -6,7 +6,7 @@ import os
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -70,7 +70,8 @@ def follow_umask(paths: Iterable[Path]) -> None:
     mask = os.umask(0o077)  # The only way to read the mask is to set it.
     os.umask(mask)
     for path in paths:
-        path.chmod(0o666 & ~mask)
+        with suppress(OSError):  # A mounted drive may have no permissions to set.
+            path.chmod(0o666 & ~mask)
 
 
 @contextmanager

@@ -1,8 +1,11 @@
 """Wording and output shared by errors, warnings and commands."""
 
 import difflib
+import io
 import os
 import re
+import shlex
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -52,9 +55,18 @@ def warn(message: str) -> None:
     warnings.warn(printable(message), UserWarning, stacklevel=2)
 
 
-def plain_warnings() -> None:
-    """Print warnings without their source file and line."""
+def plain_console() -> None:
+    """Print warnings without their source file and line, and escape what the console's encoding lacks."""
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def quoted(argument: object) -> str:
+    """Quote an argument of a command that the user may paste into their shell."""
+    if os.name == "nt":
+        return f'"{argument}"' if re.search(r"[^\w./\\:-]", str(argument)) else str(argument)
+    return shlex.quote(str(argument))
 
 
 def refuse_newer_format(path: os.PathLike, version: int, supported: int) -> None:
@@ -65,7 +77,8 @@ def refuse_newer_format(path: os.PathLike, version: int, supported: int) -> None
 def say(message: str) -> None:
     """Print a message from the main process only."""
     if os.environ.get("RANK", "0") == "0":
-        print(printable(message), flush=True)
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        print(printable(message).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def is_user_error(error: BaseException) -> bool:

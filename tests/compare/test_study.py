@@ -8,7 +8,8 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from iwfit_hf.cli import compare, main
+from iwfit_hf.cli import main, parse_comparison
+from iwfit_hf.compare.planning import Plan
 
 from tests.launching import ROOT
 
@@ -80,7 +81,7 @@ def test_a_wrong_download_is_named_and_leaves_no_folder(downloads, line, message
 
 def test_a_presets_pooling_reaches_the_lstm_and_leaves_the_cnn_alone(reviews):
     def runs(line):
-        return compare.plan(f"--preset small --data_dir reviews --use_cpu --tables {line}".split()).runs
+        return Plan(*parse_comparison(f"--preset small --data_dir reviews --use_cpu --tables {line}".split())).runs
 
     with pytest.warns(UserWarning, match="Table 4's CNN runs without it"):
         assert runs("4 --pooling last") == runs("4")
@@ -90,7 +91,7 @@ def test_a_presets_pooling_reaches_the_lstm_and_leaves_the_cnn_alone(reviews):
 
 
 def test_the_paper_preset_has_the_papers_sizes_and_tables_share_runs(reviews):
-    plan = compare.plan(["--preset", "paper", "--data_dir", "reviews", "--use_cpu"])
+    plan = Plan(*parse_comparison(["--preset", "paper", "--data_dir", "reviews", "--use_cpu"]))
     tables = {table["name"]: table["cells"] for table in plan.layout["tables"]}
     assert list(tables) == ["1", "2", *map(str, range(4, 12)), "figure2"]
 

@@ -12,7 +12,7 @@ import pytest
 
 from iwfit_hf import InputError, InstanceWeightedTrainer, TransferJob
 from iwfit_hf.cli import COMMANDS, main
-from iwfit_hf.data import writing
+from iwfit_hf.data import tables
 
 from tests.commands import run
 
@@ -83,8 +83,8 @@ def test_a_stopped_command_says_so_in_one_line_and_leaves_no_file(number, monkey
             yield partial
 
     run(QUICK)
-    atomically, before, handler = writing.atomically, os.listdir(), signal.getsignal(number)
-    monkeypatch.setattr(writing, "atomically", contextmanager(stopping))
+    atomically, before, handler = tables.atomically, os.listdir(), signal.getsignal(number)
+    monkeypatch.setattr(tables, "atomically", contextmanager(stopping))
     capsys.readouterr()
     with pytest.raises(SystemExit, match=str(128 + number)):
         main(["predict", "out", "source.csv"])

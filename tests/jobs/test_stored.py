@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 from iwfit_hf import FineTuningConfig, TransferJob
-from iwfit_hf.cli import main
-from iwfit_hf.cli.compare import plan
+from iwfit_hf.cli import main, parse_comparison
+from iwfit_hf.compare.planning import Plan
 from iwfit_hf.jobs import transfer
 from iwfit_hf.jobs.results import read_results
 
@@ -95,7 +95,7 @@ def test_repeating_a_comparisons_command_trains_nothing(name, capsys):
     flags = [*json.loads(Path("out/command.json").read_text()), "--output_dir", "out"]
     stored = {path.stem for path in Path("out/runs").iterdir()}
     for _ in range(2):  # the first rewrites plan.json
-        assert set(plan(flags).runs) == stored
+        assert set(Plan(*parse_comparison(flags)).runs) == stored
         main(["compare", *flags])
         assert f"{len(stored)} of the {len(stored)} runs are in out already" in capsys.readouterr().out
 
