@@ -25,6 +25,7 @@ from .finetuning.config import FineTuningConfig
 from .finetuning.head_fitting import fit_head
 from .finetuning.layer_groups import LayerGroups, find_layer_groups, frozen
 from .finetuning.schedules import SlantedTriangularLR, split_by_layer
+from .finetuning.upper_layers import upper_layers
 from .history import columns, samplers, tagging
 from .history.callback import LossHistoryCallback
 from .history.columns import AnyDataset
@@ -130,14 +131,24 @@ class InstanceWeightedTrainer(Trainer):
     def _setup(self) -> TrainingSetup:
         return self._run.setup if self._run else TrainingSetup.from_trainer(self)
 
-    def _skipping_padding(self, training: bool) -> AbstractContextManager:
+    @property
+    def _can_change_passes(self) -> bool:
+        """Whether hooks may change what the model computes. A compiler or DataParallel's replicas would miss them."""
         has_static_shapes = self.accelerator.state.dynamo_plugin.backend != "NO" or self.args.device.type == "xla"
-        if not self.finetuning.skip_padding or has_static_shapes or self.args.n_gpu > 1:
+        return not has_static_shapes and self.args.n_gpu <= 1
+
+    def _skipping_padding(self, training: bool) -> AbstractContextManager:
+        if not self.finetuning.skip_padding or not self._can_change_passes:
             return nullcontext()
         setup = self._setup
         model = self._unwrapped_model
         fixed_passes = setup.is_sharded or (setup.uses_ddp and workarounds.has_reentrant_checkpointing(model))
         return skipping_padding(model, fixed_passes=fixed_passes, custom_loss=setup.has_custom_loss(training))
+
+    def _upper_layers(self) -> AbstractContextManager:
+        if self._setup.is_sharded or not self._can_change_passes:
+            return nullcontext()
+        return upper_layers(self._unwrapped_model, self.finetuning)
 
     # Starting a run
 
@@ -190,6 +201,7 @@ class InstanceWeightedTrainer(Trainer):
         self._latest_checkpoint = None
         self._run_cleanup.enter_context(replaced(self, _run=run, _step=None))
         self._run_cleanup.enter_context(run.attached_to(self.callback_handler))
+        self._run_cleanup.enter_context(self._upper_layers())
 
     def _training_set(self) -> tagging.TrainingSet:
         """Read and check the ids, labels and fixed weights of the user's rows."""
@@ -373,15 +385,19 @@ class InstanceWeightedTrainer(Trainer):
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         casts_model = (self.args.fp16_full_eval or self.args.bf16_full_eval) and not self.is_in_train
         keeps_precision = casts_model and not self._setup.is_sharded
-        with workarounds.precision_kept(self.model) if keeps_precision else nullcontext(), self._for_evaluation():
+        with (
+            workarounds.precision_kept(self.model) if keeps_precision else nullcontext(),
+            self._for_evaluation(),
+            self._upper_layers(),
+            self._skipping_padding(training=False),
+        ):
             return super().evaluation_loop(*args, **kwargs)
 
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> tuple:
         may_pack = prediction_loss_only and not self._setup.has_custom_loss(training=False)
-        packing = packed_logits(self._unwrapped_model) if may_pack else nullcontext()
-        with self._skipping_padding(training=False), packing:
+        with packed_logits(self._unwrapped_model) if may_pack else nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def predict_for_report(self, dataset: AnyDataset, summarize: Summarize) -> PredictionOutput:

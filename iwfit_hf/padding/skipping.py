@@ -40,7 +40,7 @@ def skipping_padding(model: nn.Module, *, fixed_passes: bool = False, custom_los
         custom_loss: Whether a loss is computed from the logits outside the model, where it may read those of padding.
     """
     with ExitStack() as installed:
-        if not getattr(model, "skips_padding", False):
+        if not getattr(model, "skips_padding", False) and all(skipper.model is not model for skipper in _skippers):
             try:
                 backbones = find_backbones(model, fixed_passes)
                 head = find_head(model, custom_loss)
