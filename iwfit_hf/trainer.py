@@ -7,6 +7,7 @@ history, and `compute_loss` weights its loss and hands that to `LossHistoryCallb
 import os
 from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Literal
@@ -30,7 +31,7 @@ from .history import columns, samplers, tagging
 from .history.callback import LossHistoryCallback
 from .history.columns import AnyDataset
 from .history.history import LossHistory
-from .history.storage import RunNotes
+from .history.storage import RunNotes, read_notes
 from .hub import upload as hub
 from .hub.card import amended_card
 from .padding import packed_logits, skipping_padding
@@ -42,7 +43,14 @@ from .utils import workarounds
 from .utils.files import follow_umask, weight_files
 from .utils.messages import InputError, say
 from .utils.workarounds import replaced, tokenizer_of
-from .weighting.config import WeightingConfig, describe_rule, refuse_on_streams
+from .weighting.config import (
+    WeightingConfig,
+    default_rule,
+    describe_rule,
+    expected_task,
+    refuse_on_streams,
+    resumed_config,
+)
 from .weighting.fixed import fixed_weights
 from .weighting.rules import Rule
 
@@ -57,6 +65,7 @@ class InstanceWeightedTrainer(Trainer):
 
     Args:
         weighting: A rule's name, a custom rule, or a `WeightingConfig`. `"uniform"` trains as `Trainer` does.
+            The default is `"soft_mixing"`, except for the tasks that `WeightingConfig` lists.
         finetuning: A `FineTuningConfig`, or `"recommended"` for the best one that was measured for this kind of model.
 
     Example:
@@ -76,7 +85,7 @@ class InstanceWeightedTrainer(Trainer):
     def __init__(
         self,
         *args: Any,
-        weighting: str | Rule | WeightingConfig = "soft_mixing",
+        weighting: str | Rule | WeightingConfig | None = None,
         finetuning: FineTuningConfig | Literal["recommended"] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -84,6 +93,10 @@ class InstanceWeightedTrainer(Trainer):
         self.finetuning = recipe.initial_config(finetuning)
         refuse_other_libraries(self, args[0] if args else kwargs.get("model"))
         super().__init__(*args, **kwargs)
+        self._default_rule_for: str | None = None  # the task, if it has chosen the rule
+        if self.weighting.rule is None:
+            self._default_rule_for = expected_task(unwrap_peft_model(self._unwrapped_model), self.train_dataset)
+            self.weighting = replace(self.weighting, rule=default_rule(self._default_rule_for))
         if finetuning == "recommended":
             self.finetuning = recipe.recommended(unwrap_peft_model(self._unwrapped_model))
             say(recipe.describe(self.finetuning))
@@ -156,10 +169,13 @@ class InstanceWeightedTrainer(Trainer):
         self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
         self._resumed_from = checkpoints.checkpoint_to_resume(resume_from_checkpoint, self.args.output_dir)
+        if self._resumed_from:
+            is_named = self._default_rule_for is None
+            self.weighting = resumed_config(self.weighting, is_named, read_notes(self._resumed_from))
         if self._setup.uses_ddp:
             workarounds.allow_ddp_after_evaluation(self)
         if self.announces_rule:
-            say(describe_rule(self.weighting))
+            say(describe_rule(self.weighting, self._default_rule_for))
             self.announces_rule = False
         with self._run_cleanup:
             output = super().train(self._resumed_from, trial, *args, **kwargs)
@@ -176,7 +192,8 @@ class InstanceWeightedTrainer(Trainer):
             if self.finetuning.fit_head_first and not self._resumed_from:
                 collator = self._get_collator_with_removed_columns(self._user_collator(), "training")
                 with self._skipping_padding(training=False):
-                    fit_head(self._unwrapped_model, self.train_dataset, collator, self.weighting, args)
+                    table = self.loss_history.table
+                    fit_head(self._unwrapped_model, self.train_dataset, collator, self.weighting, args, table)
         return super().set_initial_training_values(args, dataloader)
 
     def _begin_run(self, loader: DataLoader) -> None:

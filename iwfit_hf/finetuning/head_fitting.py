@@ -1,11 +1,16 @@
-"""Linear probing before fine-tuning (Kumar et al. 2022): fits the output layer on the frozen model's features."""
+"""Linear probing before fine-tuning (Kumar et al. 2022): fits the output layer on the frozen model's features.
 
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+Under `noise_robust`, the same features give each row its first trust, from layers that were fitted without the row.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 from accelerate import PartialState
@@ -17,11 +22,13 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import unwrap_peft_model
 
 from ..history import columns
+from ..history.table import HistoryTable, trust_from_margins
 from ..utils.messages import InputError
 from ..utils.tensors import preserved_random_state
+from ..weighting import fixed
 from ..weighting.config import WeightingConfig
-from ..weighting.fixed import class_weights, fixed_weights
 from . import head_solvers
+from .head_solvers import Head, HeadData
 
 MAX_ROWS = 10_000
 Collator = Callable[[list], Mapping[str, Any]]
@@ -33,82 +40,145 @@ def fit_head(
     collator: Collator,
     weighting: WeightingConfig,
     args: TrainingArguments,
+    table: HistoryTable | None = None,
 ) -> None:
     """Replace the weights of the model's output layer by those of a linear model on that layer's inputs.
 
     At most `MAX_ROWS` rows are used: a random sample of a data set, or the first rows of a stream. Each process runs
-    a share of them, and all end with the same weights.
+    a share of them, and all end with the same weights. Under `noise_robust`, the rows' trust is started in `table`.
     """
+    with _evaluating(model), preserved_random_state(args.device):
+        rows = dataset
+        if isinstance(dataset, IterableDataset):
+            rows = list(islice(dataset, MAX_ROWS))
+            weighting = replace(weighting, id_column=None)  # a stream may repeat its rows
+        sample = np.random.default_rng(args.seed).permutation(len(rows))[:MAX_ROWS]
+        layer, data = _extract_features(model, rows, sample, collator, args.per_device_train_batch_size)
+        base_model = unwrap_peft_model(model)
+        weights = fixed.fixed_weights(rows, base_model, weighting)
+        if weights is not None:
+            data = replace(data, weights=torch.from_numpy(weights[sample]).float())
+        offsets = fixed.group_offsets(rows, base_model, weighting, layer.out_features)
+        if offsets is not None:
+            data = replace(data, logit_offsets=torch.from_numpy(offsets.by_group[offsets.groups[sample]]).float())
+        is_confirmed = fixed.confirmed_rows(rows) if weighting.rule == "noise_robust" else None
+        current = Head(
+            _read(layer.weight), torch.zeros(layer.out_features) if layer.bias is None else _read(layer.bias)
+        )
+
+    config = getattr(base_model, "config", None)
+    problem_type = _problem_type(getattr(config, "problem_type", None), data.labels, layer.out_features)
+    class_weights = None
+    if weighting.class_weights is not None and problem_type != "regression":
+        id2label = getattr(config, "id2label", None) or {}
+        by_class = fixed.class_weights(weighting.class_weights, dataset, id2label, layer.out_features)
+        class_weights = torch.from_numpy(by_class).float()
+    if problem_type == "single_label_classification":
+        data = _with_class_ids(data, layer.out_features, class_weights)
+    is_used = data.weights > 0
+    if not is_used.any():
+        raise InputError("fit_head_first found no row with both a label and a weight. Check the labels and weights.")
+    data, sample = data.select(is_used), sample[is_used.numpy()]
+
+    head = None
+    margins = np.full(len(rows), np.nan, np.float32)
+    if args.process_index == 0:
+        if problem_type == "regression":
+            head = head_solvers.fit_regression(data)
+        elif problem_type == "multi_label_classification":
+            head = head_solvers.fit_multi_label(data, current, class_weights)
+        else:
+            if is_confirmed is not None:
+                judged = head_solvers.out_of_fold_margins(data, layer.out_features)
+                margins[sample] = judged.numpy()
+                data = _weighted_by_trust(data, judged, torch.from_numpy(is_confirmed[sample]))
+            head = head_solvers.fit_single_label(data, current)
+    head, margins = broadcast_object_list([head, margins])
+    _assign(layer.weight, head.weight)
+    if layer.bias is not None:
+        _assign(layer.bias, head.bias)
+    if is_confirmed is not None and table is not None:
+        known = len(rows) if rows is dataset else 0  # a stream's rows get their slots only as they arrive
+        table.start_trust(margins[:known], is_confirmed[:known])
+
+
+def _problem_type(configured: str | None, labels: Tensor, num_labels: int) -> str:
+    if configured == "regression" or (configured is None and num_labels == 1):
+        return "regression"
+    if labels.shape[1] == num_labels and configured != "single_label_classification":
+        return "multi_label_classification"
+    return "single_label_classification"
+
+
+def _with_class_ids(data: HeadData, num_classes: int, class_weights: Tensor | None) -> HeadData:
+    """Turn the labels, which may be soft, into class ids, and weight each row by its class."""
+    labels = data.labels[:, 0].long() if data.labels.shape[1] == 1 else data.labels.argmax(1)
+    columns.check_labels(labels.numpy(), num_classes, range(len(labels)))
+    weights = data.weights.where(labels >= 0, 0)
+    if class_weights is not None:
+        weights = weights * class_weights[labels.clamp(min=0)]
+    return replace(data, labels=labels, weights=weights)
+
+
+def _weighted_by_trust(data: HeadData, margins: Tensor, is_confirmed: Tensor) -> HeadData:
+    """Weight the rows as `noise_robust` does: by the square root of their trust, with each class's total kept."""
+    trust = trust_from_margins(margins).masked_fill(is_confirmed | margins.isnan(), 1)
+    weights = data.weights * trust.sqrt()
+    factors = data.labels.bincount(data.weights) / data.labels.bincount(weights)
+    return replace(data, weights=weights * factors[data.labels])
+
+
+# Reading the model
+
+
+@contextmanager
+def _evaluating(model: nn.Module) -> Iterator[None]:
     was_training = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad(), preserved_random_state(args.device):
-            layer, features, labels, weights = _extract_features(model, dataset, collator, weighting, args)
+        with torch.no_grad():
+            yield
     finally:
         for module, training in was_training.items():
             module.training = training
 
-    config = getattr(unwrap_peft_model(model), "config", None)
-    solver = _choose_solver(getattr(config, "problem_type", None), labels, layer.out_features)
-    if solver is head_solvers.fit_single_label:
-        labels = labels.reshape(len(labels), -1)
-        labels = labels[:, 0].astype(int) if labels.shape[1] == 1 else labels.argmax(1)  # ids, or soft labels
-        columns.check_labels(labels, layer.out_features, range(len(labels)))
-        weights = np.where(labels >= 0, weights, 0)
-        if weighting.class_weights is not None:
-            id2label = getattr(config, "id2label", None) or {}
-            weight_by_class = class_weights(weighting.class_weights, dataset, id2label, layer.out_features)
-            weights *= weight_by_class[labels.clip(min=0)]
-    is_used = weights > 0
-    if not is_used.any():
-        raise InputError("fit_head_first found no row with both a label and a weight. Check the labels and weights.")
-
-    fitted = None
-    if args.process_index == 0:
-        has_bias = layer.bias is not None
-        fitted = solver(features[is_used], labels[is_used], weights[is_used], layer.out_features, has_bias)
-    [(weight, bias)] = broadcast_object_list([fitted])
-    _assign(layer.weight, weight)
-    if layer.bias is not None:
-        _assign(layer.bias, bias)
-
 
 def _extract_features(
-    model: nn.Module,
-    dataset: columns.AnyDataset,
-    collator: Collator,
-    weighting: WeightingConfig,
-    args: TrainingArguments,
-) -> tuple[nn.Linear, np.ndarray, np.ndarray, np.ndarray]:
-    """Return the output layer, and for each sampled row the layer's input, the label and the fixed weight."""
-    if isinstance(dataset, IterableDataset):
-        dataset = list(islice(dataset, MAX_ROWS))
-        weighting = replace(weighting, id_column=None)  # a stream may repeat its rows
-    sample = np.random.default_rng(args.seed).permutation(len(dataset))[:MAX_ROWS].tolist()
-    all_weights = fixed_weights(dataset, unwrap_peft_model(model), weighting)
-    batch_size = args.per_device_train_batch_size
+    model: nn.Module, dataset: columns.AnyDataset, sample: np.ndarray, collator: Collator, batch_size: int
+) -> tuple[nn.Linear, HeadData]:
+    """Return the output layer, and its inputs and the labels for the rows at the positions `sample`."""
+    order = _lengths(dataset, sample).argsort(kind="stable")  # so that batches have little padding
     device = next(model.parameters()).device
     layer = None
     batches = {}
     # A sharded model needs as many forward passes in each process, so some processes repeat a batch.
     with PartialState().split_between_processes(list(range(0, len(sample), batch_size)), apply_padding=True) as starts:
         for start in starts:
-            indices = sample[start : start + batch_size]
-            weights = np.ones(len(indices)) if all_weights is None else all_weights[indices]
-            inputs = dict(collator([dataset[index] for index in indices]))
+            positions = sample[order[start : start + batch_size]].tolist()
+            inputs = dict(collator([dataset[position] for position in positions]))
             if "labels" not in inputs:
                 raise InputError('fit_head_first needs batches with "labels". Add them, or turn it off.')
-            labels = inputs.pop("labels").double().numpy()
+            labels = inputs.pop("labels").float().reshape(len(positions), -1)
             inputs = send_to_device(inputs, device)
             if layer is None:
-                layer = _find_output_layer(model, inputs, len(indices))
+                layer, dropout = _find_output_layer(model, inputs, len(positions))
             # With the layer passing its input on, the model pools the features just as it pools the logits.
             with layer.register_forward_hook(lambda _layer, layer_inputs, _output: layer_inputs[0]):
-                batches[start] = _logits(model, inputs).float().cpu().numpy(), labels, weights
+                batches[start] = _logits(model, inputs).float().cpu(), labels
     assert layer is not None
     batches = dict(gather_object(list(batches.items())))  # as a dict, so that a repeated batch counts once
-    features, labels, weights = (np.concatenate(part) for part in zip(*batches.values()))
-    return layer, features, labels, weights
+    features, labels = (torch.cat(part)[order.argsort()] for part in zip(*batches.values()))
+    return layer, HeadData(features, labels, torch.ones(len(sample)), dropout, has_bias=layer.bias is not None)
+
+
+def _lengths(dataset: columns.AnyDataset, positions: np.ndarray) -> np.ndarray:
+    """Return the number of tokens of those rows, or zeros if the data set does not store them."""
+    if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
+        tokens = dataset.with_format("arrow", columns=["input_ids"])[positions.tolist()]["input_ids"]
+        return np.array([len(row) for row in tokens])
+    if isinstance(dataset, list) and isinstance(dataset[0], Mapping) and "input_ids" in dataset[0]:
+        return np.array([len(dataset[position]["input_ids"]) for position in positions])
+    return np.zeros(len(positions))
 
 
 def _logits(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
@@ -118,19 +188,28 @@ def _logits(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
     return outputs if isinstance(outputs, Tensor) else outputs[0]
 
 
-def _find_output_layer(model: nn.Module, inputs: Mapping[str, Any], num_rows: int) -> nn.Linear:
-    """Return the last linear layer that runs, after checking that each row's logits are one of its outputs."""
+def _find_output_layer(model: nn.Module, inputs: Mapping[str, Any], num_rows: int) -> tuple[nn.Linear, float]:
+    """Return the last linear layer that runs, and the rate of an `nn.Dropout` that runs just before it.
+
+    Raises `InputError` unless each row's logits are one of that layer's outputs.
+    """
+    calls: deque[tuple[nn.Module, Tensor]] = deque(maxlen=2)
     last_layer: nn.Linear | None = None
     last_output = torch.empty(0)
+    dropout = 0.0
 
-    def remember(layer: nn.Linear, layer_inputs: tuple, output: Tensor) -> None:
-        nonlocal last_layer, last_output
-        last_layer = layer
-        last_output = output
+    def remember(module: nn.Module, module_inputs: tuple, output: Tensor) -> None:
+        nonlocal last_layer, last_output, dropout
+        calls.append((module, output))
+        if isinstance(module, nn.Linear):
+            last_layer = module
+            last_output = output
+            before, its_output = calls[0]
+            dropout = before.p if isinstance(before, nn.Dropout) and its_output is module_inputs[0] else 0.0
 
     with ExitStack() as hooks:
         for module in model.modules():
-            if isinstance(module, nn.Linear):
+            if isinstance(module, nn.Linear | nn.Dropout):
                 hooks.enter_context(module.register_forward_hook(remember))
         logits = _logits(model, inputs)
 
@@ -145,25 +224,21 @@ def _find_output_layer(model: nn.Module, inputs: Mapping[str, Any], num_rows: in
         outputs = last_output.to(logits).reshape(num_rows, -1, last_layer.out_features)
         token_gives_logits = (outputs == logits[:, None]).all(dim=2)
         if token_gives_logits.any(dim=1).all():
-            return last_layer
+            return last_layer, dropout
     raise InputError(
         f"fit_head_first needs logits that come straight from a trainable nn.Linear, and those of {name} do not. "
         'Turn it off, or with PEFT pass task_type="SEQ_CLS" so that the head is trained.'
     )
 
 
-def _choose_solver(problem_type: str | None, labels: np.ndarray, num_labels: int) -> head_solvers.Solver:
-    if problem_type == "regression" or (problem_type is None and num_labels == 1):
-        return head_solvers.fit_regression
-    has_label_for_each_output = labels.size == len(labels) * num_labels
-    if has_label_for_each_output and problem_type != "single_label_classification":
-        return head_solvers.fit_multi_label
-    return head_solvers.fit_single_label
+def _read(parameter: Tensor) -> Tensor:
+    whole = parameter.full_tensor() if isinstance(parameter, DTensor) else parameter
+    return whole.detach().to("cpu", torch.float32, copy=True)
 
 
 @torch.no_grad()
-def _assign(parameter: Tensor, values: np.ndarray) -> None:
-    tensor = torch.from_numpy(values).to(parameter.device, parameter.dtype)
+def _assign(parameter: Tensor, values: Tensor) -> None:
+    tensor = values.to(parameter.device, parameter.dtype)
     if isinstance(parameter, DTensor):  # FSDP has sharded it, in an evaluation before training
         tensor = distribute_tensor(tensor, parameter.device_mesh, parameter.placements)
     parameter.copy_(tensor)

@@ -71,9 +71,9 @@ class LossHistoryCallback(TrainerCallback):
 
         if rows.ids is not None and not rows.is_stream:
             if history.table.ids is None:  # it was kept by position, and the rows are the same
-                history.table.ids = LossHistory(rows.size, rows.ids).table.ids
-            elif not columns.as_ids(history.table.ids).equals(rows.ids):
-                history.table.reorder(rows.ids.tolist())
+                history.table.ids = rows.ids
+            elif not history.table.ids.equals(rows.ids):
+                history.table.reorder(rows.ids)
                 warn("The rows are in another order than at the checkpoint. Their histories follow their ids.")
         if self.keep_traces and history.table.traces is None:
             warn(f"{checkpoint} was saved without keep_traces, so this run keeps none either.")
@@ -113,7 +113,7 @@ def find_rows(history: LossHistory, dataset: columns.AnyDataset, id_column: str 
         raise InputError(f"The loss history {mismatch}. Use the data and id_column that it was made with.")
     if ids is None or history.table.ids is None:
         return np.arange(len(dataset))
-    return columns.as_ids(history.table.ids).get_indexer(ids)
+    return history.table.ids.get_indexer(ids)
 
 
 def _describe_mismatch(
@@ -125,7 +125,7 @@ def _describe_mismatch(
     if len(history) != len(dataset):
         return f"has {len(history):,} rows, and the training set has {len(dataset):,}"
     if ids is not None and history.table.ids is not None:
-        known_ids = columns.as_ids(history.table.ids)
+        known_ids = history.table.ids
         unknown = [] if known_ids.equals(ids) else ids[known_ids.get_indexer(ids) < 0]
         return f"has other ids than the training set: it lacks {columns.as_id(unknown[0])!r}" if len(unknown) else None
     digests = {history.notes.order_digest, order_digest} - {None}  # a data set without stored token ids has none

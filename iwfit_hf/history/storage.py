@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from ..utils.files import atomically
 from ..utils.messages import InputError, refuse_newer_format
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PRIVATE_FOLDER = "_iwfit"  # `push_to_hub` skips names that start with an underscore
 FILE_NAME = "loss_history.safetensors"
 
@@ -27,9 +27,11 @@ class RunNotes:
         rule: The name of the weighting rule.
         group_column: `WeightingConfig.group_column`.
         global_step: The optimizer step at which the history was saved.
+        loss_sum: The sum of the steps' losses so far, from which a resumed run reports its `train_loss`.
         order_digest: A checksum of some training rows, by which a resume notices that they were reordered.
         mean_metric: The moving average of the rule's metric, which is the default ε.
-        class_balance: The state of `ClassBalance`, under a rule that has one.
+        keep_class_shares: `WeightingConfig.keep_class_shares`.
+        class_balance: The state of `ClassBalance`, in a run that has one.
         prompt_has_layer_group: Whether the optimizer's layer groups include a PEFT prompt.
         task: The name of the `Task`. This and the next two are set when the run ends.
         labels: The names of the classes.
@@ -39,8 +41,10 @@ class RunNotes:
     rule: str | None = None
     group_column: str | None = None
     global_step: int | None = None
+    loss_sum: float | None = None
     order_digest: int | None = None
     mean_metric: float = 1.0
+    keep_class_shares: bool | None = None
     class_balance: list[list[float]] | None = None
     prompt_has_layer_group: bool = True
     task: str | None = None
@@ -48,10 +52,18 @@ class RunNotes:
     log_history: list[dict[str, Any]] = field(default_factory=list)
 
 
-def _migrate_version_1(notes: dict[str, Any]) -> None:
-    """Drop two entries that are no longer used. A file without `may_cut` is from a run that left prompts ungrouped."""
-    notes.pop("mean_weight", None)
-    notes["prompt_has_layer_group"] = notes.pop("may_cut", False)
+def _migrate(version: int, arrays: dict[str, np.ndarray], notes: dict[str, Any]) -> None:
+    """Convert the contents of a file to the present version, in place."""
+    if version < 2:
+        notes.pop("mean_weight", None)
+        notes["prompt_has_layer_group"] = notes.pop("may_cut", False)
+    if version < 3:
+        if "ids" in arrays:
+            arrays["id_json"] = arrays.pop("ids")
+        balance = notes.get("class_balance")
+        notes["keep_class_shares"] = balance is not None
+        if balance is not None:  # it lacked the classes' total counts
+            balance.append([0.0] * len(balance[0]))
 
 
 def history_path(folder: str | os.PathLike) -> Path:
@@ -75,8 +87,8 @@ def write(path: Path, arrays: dict[str, np.ndarray], notes: RunNotes) -> None:
         save_file(arrays, temporary, metadata)
 
 
-def read(path: Path) -> tuple[dict[str, np.ndarray], RunNotes]:
-    """Read a history of this or an earlier format version, and verify its checksum."""
+def read(path: Path, with_arrays: bool = True) -> tuple[dict[str, np.ndarray], RunNotes]:
+    """Read a history of this or an earlier format version. With its arrays, the checksum is verified too."""
     if not path.is_file():
         raise FileNotFoundError(
             f"There is no loss history at {path}. Give the output_dir of a finished InstanceWeightedTrainer run, or "
@@ -85,17 +97,24 @@ def read(path: Path) -> tuple[dict[str, np.ndarray], RunNotes]:
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            arrays = {name: file.get_tensor(name) for name in file.keys() if with_arrays}  # noqa: SIM118
         version = int(metadata["format_version"])
-        if version <= FORMAT_VERSION and metadata["crc32"] != _checksum(arrays, metadata["notes"]):
-            raise ValueError("its checksum does not match")
+        if version <= FORMAT_VERSION:
+            if with_arrays and metadata["crc32"] != _checksum(arrays, metadata["notes"]):
+                raise ValueError("its checksum does not match")
+            notes = json.loads(metadata["notes"])
+            _migrate(version, arrays, notes)
+            run_notes = RunNotes(**notes)
     except (SafetensorError, KeyError, ValueError, TypeError) as error:
         raise InputError(
             f"The loss history {path} is damaged ({error}). Use an earlier checkpoint, or delete the file to resume "
             "with an empty history."
         ) from error
     refuse_newer_format(path, version, FORMAT_VERSION)
-    notes = json.loads(metadata["notes"])
-    if version == 1:
-        _migrate_version_1(notes)
-    return arrays, RunNotes(**notes)
+    return arrays, run_notes
+
+
+def read_notes(folder: str | os.PathLike) -> RunNotes | None:
+    """Return the notes of the history in a run's folder or a checkpoint, or None if it has no history."""
+    path = history_path(folder)
+    return read(path, with_arrays=False)[1] if path.is_file() else None

@@ -110,8 +110,8 @@ class OptimizerStep:
             return scored.train_losses.mean()
 
         train_losses = scored.train_losses
-        for technique in self.run.techniques:
-            term = technique.extra_row_loss(scored.inputs, scored.scores, batch.history)
+        terms = [one.extra_row_loss(scored.inputs, scored.scores, batch.history) for one in self.run.techniques]
+        for term in [self.run.weigher.extra_losses(scored.inputs, batch.slots), *terms]:
             if term is not None:
                 train_losses = train_losses + term
 
@@ -132,7 +132,8 @@ class OptimizerStep:
     def _weigh_scored(self, batch: MicroBatch, scored: ScoredBatch, labels: Tensor) -> RowWeights:
         """Weigh a micro-batch from the scores of its forward pass."""
         scores = map_fields(lambda values: values.detach().to(self.device), scored.scores)
-        self.run.weigher.set_classes(scored.inputs.logits.shape[-1] if scores.margins else None)
+        assert self.run.scorer.task is not None
+        self.run.weigher.set_task(self.run.scorer.task, scored.inputs.logits.shape[-1:].numel())
         if scores.margins and self.run.checks_labels:
             self.run.reads.defer(
                 partial(_refuse_changed_labels, batch.rows), batch.history.label, scores.margins.labels

@@ -125,7 +125,7 @@ class TrainingRun(TrainerCallback):
         self.reads = DeferredReads()
         self.statistics = WeightStatistics()
         self.scorer = RowScorer(model, setup, weighting.is_unweighted, self.reads)
-        self.weigher = Weigher(weighting, data.dataset, self.id2label, setup.args.device, history.notes)
+        self.weigher = Weigher(weighting, data.dataset, unwrap_peft_model(model), setup.args.device, history.notes)
         self.techniques = list(self._build_techniques())
         self.passes_per_batch = 1 + sum(technique.extra_passes for technique in self.techniques)
         self.commit_step: Callable[[], None] | None = None  # set once all of a step's micro-batches are weighted
@@ -270,7 +270,7 @@ class TrainingRun(TrainerCallback):
     def pop_statistics(self) -> dict[str, float]:
         """Return the figures for Trainer's log, as means over the steps since the last call."""
         self.reads.flush()
-        return self.statistics.pop_means()
+        return self.statistics.pop_means() | self.weigher.logged_settings(*self.progress())
 
     @contextmanager
     def for_evaluation(self) -> Iterator[None]:

@@ -1,17 +1,33 @@
-"""The settings of instance weighting."""
+"""The settings of instance weighting, the default rule, and the checks of settings against a run."""
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Integral, Real
 
-from torch import Tensor
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
 
+from ..history.columns import AnyDataset
 from ..history.history import LossHistory
+from ..history.storage import RunNotes
 from ..utils.messages import InputError, listing, suggestion
+from ..utils.tensors import preserved_random_state
 from . import rules
-from .rules import get_rule_spec, resolve_burn_in_epochs
+from .rules import DEFAULT_RULE, get_rule_spec, resolve_burn_in_epochs
+
+SINGLE_LABEL = "single_label_classification"
+MULTI_LABEL = "multi_label_classification"
+# The tasks on which weighting by the loss biases the model, so that they default to `uniform`, and the bias.
+_SHIFTED_TASKS = {
+    "regression": "pull the predicted scores towards the outliers",
+    MULTI_LABEL: "inflate the probabilities of rare labels",
+    "soft_labels": "inflate the probabilities of rare classes",
+    "token_classification": "inflate the probabilities of rare tags",
+}
 
 
 def _is_finite_and_non_negative(value: object) -> bool:
@@ -35,18 +51,26 @@ class WeightingConfig:
 
     Args:
         rule: `uniform`, `loss`, `variance`, `hard_mixing`, `soft_mixing`, `focal` or `noise_robust`; or a function
-            from `RuleInputs` to one metric a row, which must not depend on the other rows.
+            from `RuleInputs` to one metric a row, which must not depend on the other rows. By default it is
+            `soft_mixing`, or `uniform` for regression, multi-label tasks, soft labels and tagging.
         epsilon: The constant ε that is added to each metric. By default it is a moving average of earlier steps' mean
             metric for the paper's rules, and 0 for `focal`, `noise_robust` and custom rules.
         burn_in_epochs: For how many epochs `hard_mixing` uses the loss. By default a fifth of them, and at least 2.
+        mixing_epochs: The number of epochs within which `soft_mixing` and `hard_mixing` go from the loss to the
+            spread. By default it is that of the run. Set it for a run that stops early.
+        keep_class_shares: Whether the rule only moves weight within a class, which keeps the predicted probabilities
+            unbiased. By default `noise_robust` does so always, and the paper's rules where one class has two thirds
+            of the rows. `False` gives the paper's equations on any data.
         metric_bounds: `(low, high)` limits on metric + ε.
         focal_gamma: The exponent of `focal`.
         weight_column: A column with a fixed weight for each row.
-        class_weights: One weight a class, a mapping from label names or ids (others get 1), or `"balanced"`.
-        group_column: A column that names each row's group, such as its source. Each pair of group and class then
-            has the same total weight, and the worst pair's smoothed accuracy chooses the best epoch.
+        class_weights: One weight a class, a mapping from label names or ids (others get 1), or `"balanced"`. In
+            a multi-label task it weights each label's positive term, as `pos_weight` does.
+        group_column: A column that names each row's group, such as its source. Each group then has the same
+            total weight. In a single-label task the model also gains nothing from how common a class is in a group,
+            and the worst pair of group and class chooses the best epoch.
         weights_from: The `LossHistory` or the folder of an earlier run on the same rows. Rows that were hard in that
-            run count more. That helps groups which no column names, and it also gives wrong labels more weight.
+            run count more. That helps groups which no column names, and is refused if many labels look wrong.
         id_column: A column of stable ids, integers or strings. A stream needs one for rules that use the history.
         prediction_pull: The coefficient of an extra loss: a row's cross-entropy against its own earlier predictions,
             which were made before a wrong label was memorized. 2 suits data with many wrong labels. It can erase a
@@ -59,10 +83,12 @@ class WeightingConfig:
         ```
     """
 
-    rule: str | rules.Rule = "soft_mixing"
+    rule: str | rules.Rule | None = None
     _: KW_ONLY
     epsilon: float | None = None
     burn_in_epochs: int | None = None
+    mixing_epochs: int | None = None
+    keep_class_shares: bool | None = None
     metric_bounds: tuple[float, float] | None = None
     focal_gamma: float = 2.0
     weight_column: str | None = None
@@ -73,7 +99,7 @@ class WeightingConfig:
     prediction_pull: float = 0.0
 
     def __post_init__(self) -> None:
-        if not callable(self.rule) and self.rule not in list(rules.RULES):
+        if not callable(self.rule) and self.rule not in [None, *rules.RULES]:
             raise InputError(
                 f"rule={self.rule!r} is unknown. Choose one of: {listing(rules.RULES)}."
                 + suggestion(self.rule, rules.RULES)
@@ -83,9 +109,12 @@ class WeightingConfig:
         for name in ("focal_gamma", "prediction_pull"):
             if not _is_finite_and_non_negative(getattr(self, name)):
                 raise InputError(f"{name}={getattr(self, name)!r} must be a finite number of at least 0.")
-        epochs = self.burn_in_epochs
-        if epochs is not None and not (isinstance(epochs, Integral) and epochs >= 0):
-            raise InputError(f"burn_in_epochs={epochs!r} must be a whole number of at least 0, or None.")
+        for name, least in (("burn_in_epochs", 0), ("mixing_epochs", 2)):
+            epochs = getattr(self, name)
+            if epochs is not None and not (isinstance(epochs, Integral) and epochs >= least):
+                raise InputError(f"{name}={epochs!r} must be a whole number of at least {least}, or None.")
+        if self.keep_class_shares not in (None, True, False):
+            raise InputError(f"keep_class_shares={self.keep_class_shares!r} must be True, False or None.")
         if self.metric_bounds is not None:
             self.metric_bounds = _checked_bounds(self.metric_bounds)
         for name in ("weight_column", "group_column", "id_column"):
@@ -116,9 +145,14 @@ class WeightingConfig:
     @property
     def rule_name(self) -> str:
         """The name of a built-in rule, or of a custom rule's function or class."""
-        if isinstance(self.rule, str):
-            return self.rule
-        return getattr(self.rule, "__name__", type(self.rule).__name__)
+        if callable(self.rule):
+            return getattr(self.rule, "__name__", type(self.rule).__name__)
+        return self.rule or DEFAULT_RULE
+
+    def to_dict(self) -> dict[str, object]:
+        """Return the settings as plain values, for a tracker. `weights_from` only says whether it is set."""
+        values = {item.name: getattr(self, item.name) for item in fields(self)}
+        return values | {"rule": self.rule_name, "weights_from": self.weights_from is not None}
 
     @property
     def columns(self) -> set[str]:
@@ -148,17 +182,64 @@ class WeightingConfig:
         return spec.metric(rows, *settings)
 
 
-def describe_rule(config: WeightingConfig) -> str:
-    """Return the console line that says how rows are weighted."""
+def default_rule(task: str | None) -> str:
+    """Return the rule for a task, such as a model's `problem_type`, where the user has named none."""
+    return "uniform" if task in _SHIFTED_TASKS else DEFAULT_RULE
+
+
+def expected_task(model: nn.Module, dataset: AnyDataset) -> str | None:
+    """Return the task as far as the model and a row show it before any forward pass, or None."""
+    config = getattr(model, "config", None)
+    if any(cls.__name__.endswith("ForTokenClassification") for cls in type(model).__mro__):
+        return "token_classification"
+    problem_type = getattr(config, "problem_type", None)
+    if problem_type in _SHIFTED_TASKS:
+        return problem_type
+    num_labels = getattr(config, "num_labels", None)
+    if num_labels == 1 and not type(model).__name__.endswith("ForMultipleChoice"):
+        return "regression"
+    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or len(dataset) == 0:
+        return problem_type
+    with preserved_random_state(torch.device("cpu")):  # the rows may have random augmentation
+        row = dataset[0]
+    label = row.get("labels", row.get("label")) if isinstance(row, Mapping) else None
+    if isinstance(label, list) and label and isinstance(label[0], float):
+        label = np.array(label)
+    if isinstance(label, float | np.floating | np.ndarray | Tensor) and "float" in str(
+        getattr(label, "dtype", "float")
+    ):
+        if np.ndim(label) == 1:
+            return "soft_labels" if problem_type else MULTI_LABEL
+        if num_labels is None:  # with a number of classes, it is a class id that is stored as a float
+            return "regression"
+    return problem_type
+
+
+def resumed_config(config: WeightingConfig, is_named: bool, saved: RunNotes | None) -> WeightingConfig:
+    """Return the settings for a resume. What the user left open stays as it was in the checkpoint's run."""
+    if saved is None:
+        return config
+    if not is_named and saved.rule == DEFAULT_RULE:
+        config = replace(config, rule=DEFAULT_RULE)
+    if config.keep_class_shares is None and saved.rule == config.rule_name:
+        config = replace(config, keep_class_shares=saved.keep_class_shares)
+    return config
+
+
+def describe_rule(config: WeightingConfig, default_for: str | None = None) -> str:
+    """Return the console line that says how rows are weighted. `default_for` is the task, if no rule was named."""
+    reason = ""
+    if config.rule == "uniform" and default_for in _SHIFTED_TASKS:
+        reason = f" That is the default here, since weighting by the loss would {_SHIFTED_TASKS[default_for]}."
     if config.is_unweighted:
-        return 'Weighting rows by the rule "uniform": all count alike, as in Trainer.'
+        return 'Weighting rows by the rule "uniform": all count alike, as in Trainer.' + reason
     text = f'Weighting rows by the rule "{config.rule_name}"'
     if config.has_fixed_weights:
         text += f" and by {' and '.join(config.fixed_weight_settings)}"
     text += ". The log's `loss` is weighted, and `plain_loss` is what Trainer would show."
     if not config.has_fixed_weights:
         text += ' The rule "uniform" trains as Trainer does.'
-    return text
+    return text + reason
 
 
 def refuse_cancelled_weights(config: WeightingConfig, rows_per_step: int) -> None:
@@ -180,33 +261,41 @@ def refuse_on_streams(config: WeightingConfig, known_length: bool) -> None:
         )
     if get_rule_spec(config.rule).needs_history and config.id_column is None:
         raise InputError(
-            f'The rule "{config.rule}" needs each row\'s history, and a stream has no row positions. Pass '
+            f'The rule "{config.rule_name}" needs each row\'s history, and a stream has no row positions. Pass '
             'weighting=WeightingConfig(id_column=...), or use the rule "loss".'
         )
     if config.prediction_pull and config.id_column is None:
         raise InputError(
             "prediction_pull needs each row's history, and a stream has no row positions. Give an id_column."
         )
-    if config.rule == "hard_mixing" and config.burn_in_epochs is not None and not known_length:
-        raise InputError(
-            "burn_in_epochs cannot be counted on a stream of unknown length. Leave it out, and the burn-in is a fifth "
-            "of the steps."
-        )
+    for name in ("burn_in_epochs", "mixing_epochs"):
+        if name in get_rule_spec(config.rule).settings and getattr(config, name) is not None and not known_length:
+            raise InputError(
+                f"{name} cannot be counted on a stream of unknown length. Leave it out to go by the steps."
+            )
 
 
-def refuse_without_classes(config: WeightingConfig) -> None:
-    """Raise `InputError` for a setting that needs one class a row. Call it only for a task that has none."""
+def refuse_unsuited(config: WeightingConfig, task: str | None) -> None:
+    """Raise `InputError` for a setting that the task, such as a model's `problem_type`, cannot have."""
+    if task == SINGLE_LABEL:
+        return
     settings = {
         f"The rule {config.rule}": get_rule_spec(config.rule).needs_classes,
-        "class_weights": config.class_weights is not None,
+        "class_weights": config.class_weights is not None and task != MULTI_LABEL,
+        "keep_class_shares": config.keep_class_shares,
         "prediction_pull": config.prediction_pull,
     }
     for setting, is_chosen in settings.items():
         if is_chosen:
+            kinds = "single-label or multi-label" if setting == "class_weights" else "single-label"
             raise InputError(
-                f"{setting} needs one class a row and the stock loss, which this task does not have. Use another rule "
-                "or a weight_column."
+                f"{setting} needs a {kinds} task with the stock loss, which this is not. Use another rule or a "
+                "weight_column."
             )
+
+
+def refuse_without_classes(config: WeightingConfig) -> None:
+    refuse_unsuited(config, None)
 
 
 def rule_warnings(config: WeightingConfig, epochs: int | None, rows_per_step: int, has_history: bool) -> Iterator[str]:
@@ -214,7 +303,7 @@ def rule_warnings(config: WeightingConfig, epochs: int | None, rows_per_step: in
 
     `epochs` is None for a stream of unknown length.
     """
-    rule = config.rule
+    rule = config.rule or DEFAULT_RULE
     if rows_per_step == 1 and rule != "uniform":
         yield (
             "Weights are normalised within a step, and a step has one row, so training will be unweighted. Raise the "
@@ -238,7 +327,7 @@ def rule_warnings(config: WeightingConfig, epochs: int | None, rows_per_step: in
     elif rule == "soft_mixing" and epochs == 2:
         yield 'With two epochs, "soft_mixing" weighs the first by the loss and the second uniformly. It needs three.'
     elif rule == "hard_mixing":
-        burn_in = resolve_burn_in_epochs(config.burn_in_epochs, epochs)
+        burn_in = resolve_burn_in_epochs(config.burn_in_epochs, config.mixing_epochs, epochs)
         if burn_in >= epochs:
             yield f'The burn-in of {burn_in} epochs covers the run, so "hard_mixing" will weigh by the loss alone.'
         elif burn_in < 2:

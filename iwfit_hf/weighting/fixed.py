@@ -1,8 +1,10 @@
-"""The part of each row's weight that is known before training: from a column, an earlier run, and its group."""
+"""What is known about the rows before training: their classes' weights, their own, and their groups' offsets."""
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
+import datasets
 import numpy as np
 import pandas as pd
 import torch
@@ -11,22 +13,39 @@ from torch.utils.data import IterableDataset
 
 from ..history import columns
 from ..history.history import LossHistory
+from ..history.table import SCRATCH_SLOT
 from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import InputError, listing, suggestion
 from ..utils.tensors import preserved_random_state
 from . import groups
 from .config import WeightingConfig
 
+REVIEWED = "iwfit:reviewed"  # the column in which a review leaves "kept" or "changed"
+HARD_SHARE = 0.07
+HARD_WEIGHT = 15.0
+MIN_SAME_LABELS = 0.7
+
+# The weights of classes
+
 
 def _balanced_weights(dataset: columns.AnyDataset, num_classes: int) -> np.ndarray:
-    """Return weights that are inversely proportional to the classes' frequencies, as scikit-learn's "balanced"."""
+    """Return weights that give all classes the same total, as scikit-learn's "balanced".
+
+    In a multi-label task they give each label's positive rows the same total as its negative ones.
+    """
     if isinstance(dataset, IterableDataset):
         raise InputError('class_weights="balanced" cannot count a stream. Pass the weights themselves.')
     with preserved_random_state(torch.device("cpu")):  # the rows may have random augmentation
         name, values = columns.read_labels(dataset)
+    if all(np.shape(label) == (num_classes,) for label in values):
+        positives = np.array(values, float).sum(0)
+        return (len(values) - positives).clip(min=1) / positives.clip(min=1)
     labels = np.array([columns.as_number(label) for label in values])
     if np.isnan(labels).any():
-        raise InputError(f'class_weights="balanced" needs class ids in "{name}". Pass the weights themselves.')
+        raise InputError(
+            f'class_weights="balanced" needs class ids in "{name}", or a 0 or 1 for each label. Pass the weights '
+            "themselves."
+        )
     columns.check_labels(labels.astype(int), num_classes, range(len(labels)))
     counts = np.bincount(labels[labels != IGNORE_INDEX].astype(int), minlength=num_classes)
     return counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)
@@ -64,8 +83,21 @@ def class_weights(
     return np.array(setting, dtype=float)
 
 
-HARD_SHARE = 0.07
-HARD_WEIGHT = 15.0
+def largest_class_share(dataset: columns.AnyDataset) -> float | None:
+    """Return the commonest label's share of the rows, or None if counting would mean running the user's code."""
+    for name in ("labels", "label"):
+        if isinstance(dataset, datasets.Dataset) and name in dataset.column_names:
+            labels = dataset.with_format("arrow", columns=[name])[:][name].to_pandas()
+        elif isinstance(dataset, list) and isinstance(dataset[0], Mapping) and name in dataset[0]:
+            labels = pd.Series([columns.as_number(row[name]) for row in dataset])
+        else:
+            continue
+        if pd.api.types.is_numeric_dtype(labels) and labels.notna().all():
+            return float(labels[labels != IGNORE_INDEX].value_counts(normalize=True).max())
+    return None
+
+
+# The hard rows of an earlier run
 
 
 def open_history(source: LossHistory | str | os.PathLike) -> LossHistory:
@@ -76,10 +108,13 @@ def open_history(source: LossHistory | str | os.PathLike) -> LossHistory:
 
 
 def _weights_in_earlier_order(history: LossHistory) -> np.ndarray:
-    """The hard rows are those of highest early loss within their class, so that the classes keep their shares."""
+    """Return weights that favour the rows of highest early loss within each class, which keeps its share."""
     losses = pd.Series(history.table.column("early_loss")).where(history.table.column("visits") > 0)
-    share_below = losses.groupby(history.table.column("label")).rank(pct=True)
-    return np.where(share_below > 1 - HARD_SHARE, HARD_WEIGHT, 1.0)
+    labels = history.table.column("label")
+    by_class = losses.groupby(labels)
+    is_hard = by_class.rank(ascending=False, method="first") <= HARD_SHARE * by_class.transform("count")
+    weights = pd.Series(np.where(is_hard, HARD_WEIGHT, 1.0))
+    return (weights / weights.groupby(labels).transform("mean")).to_numpy()
 
 
 def require_same_length(history: LossHistory, num_rows: int) -> None:
@@ -109,19 +144,32 @@ def _require_same_order(history: LossHistory, labels: np.ndarray | None, order_d
         raise _other_rows("is of other tokens than the training set's")
 
 
-def hard_row_weights(
-    history: LossHistory, num_rows: int, ids: Sequence | None, labels: np.ndarray | None, order_digest: int | None
+def _require_similar_labels(earlier: np.ndarray, labels: np.ndarray) -> None:
+    """Check that rows with one id are one row. A review may have changed some labels, or renumbered the classes."""
+    seen = earlier >= 0
+    if seen.any() and pd.crosstab(earlier[seen], labels[seen]).max(axis=1).sum() < MIN_SAME_LABELS * seen.sum():
+        raise InputError("The history in weights_from has other labels under these ids, so its rows are not these.")
+
+
+def _hard_row_weights(
+    history: LossHistory, dataset: columns.AnyDataset, ids: pd.Index, labels: np.ndarray | None
 ) -> np.ndarray:
     """Return each training row's weight. Rows are matched by id if both runs have ids, and else by position."""
     weights = _weights_in_earlier_order(history)
-    if ids is None or history.table.ids is None:
-        require_same_length(history, num_rows)
-        _require_same_order(history, labels, order_digest)
+    if isinstance(ids, pd.RangeIndex) or history.table.ids is None:
+        require_same_length(history, len(dataset))
+        _require_same_order(history, labels, columns.order_digest(dataset))
         return weights
-    by_id = pd.Series(weights, index=history.table.ids).reindex(ids)
-    if by_id.isna().all():
+    slots = history.table.slots_of(ids)
+    is_known = slots != SCRATCH_SLOT
+    if not is_known.any():
         raise InputError("The history in weights_from has none of the training set's ids. Use the same id_column.")
-    return by_id.fillna(1.0).to_numpy()
+    if labels is not None:
+        _require_similar_labels(history.table.column("label")[slots[is_known]], labels[is_known])
+    return np.where(is_known, weights[slots], np.median(weights))
+
+
+# All that is fixed about a row
 
 
 def fixed_weights(dataset: columns.AnyDataset, model: nn.Module, config: WeightingConfig) -> np.ndarray | None:
@@ -131,19 +179,61 @@ def fixed_weights(dataset: columns.AnyDataset, model: nn.Module, config: Weighti
     if not (config.weight_column or config.group_column or config.weights_from is not None):
         return None
     with preserved_random_state(torch.device("cpu")):  # the rows may have random augmentation
-        ids = columns.read_ids(dataset, config.id_column) if config.id_column else None
+        ids = columns.row_ids(dataset, config.id_column)
         weights = np.ones(len(dataset))
         if config.weight_column:
-            weights = columns.read_weights(dataset, config.weight_column, ids or range(len(dataset)))
+            weights = columns.read_weights(dataset, config.weight_column, ids)
         if config.weights_from is None and not config.group_column:
             return weights
 
         labels = groups.class_ids(dataset, model)
         if config.weights_from is not None:
             history = open_history(config.weights_from)
-            weights *= hard_row_weights(history, len(dataset), ids, labels, columns.order_digest(dataset))
+            weights *= _hard_row_weights(history, dataset, ids, labels)
         if config.group_column:
             names = groups.read_groups(dataset, config.group_column)
             groups.require_repeated_groups(names, config.group_column)
-            weights = groups.balancing_weights(groups.subgroup_ids(names, labels), weights)
+            weights = groups.balancing_weights(pd.factorize(names)[0], weights)
     return weights
+
+
+@dataclass(frozen=True)
+class GroupOffsets:
+    """What training adds to the logits under `group_column`: `by_group[groups[position]]` for each row."""
+
+    groups: np.ndarray
+    by_group: np.ndarray
+
+
+def group_offsets(
+    dataset: columns.AnyDataset, model: nn.Module, config: WeightingConfig, num_classes: int
+) -> GroupOffsets | None:
+    """Return log p(class | group), or None without a `group_column` or a class for each row.
+
+    With these added to its logits in training, a model gains nothing from recognizing the group.
+    """
+    if not config.group_column:
+        return None
+    with preserved_random_state(torch.device("cpu")):
+        labels = groups.class_ids(dataset, model)
+        if labels is None:
+            return None
+        row_groups, names = pd.factorize(groups.read_groups(dataset, config.group_column))
+        weights = fixed_weights(dataset, model, config)
+    assert weights is not None
+    columns.check_labels(labels, num_classes, range(len(labels)))
+    totals = np.zeros((len(names), num_classes))
+    np.add.at(totals, (row_groups, labels.clip(min=0)), weights * (labels >= 0))
+    # A class that a group lacks counts as its commonest, or the model would never learn to tell the two apart.
+    largest = totals.max(1, keepdims=True)
+    shares = np.divide(totals, largest, out=np.ones_like(totals), where=totals > 0)
+    return GroupOffsets(row_groups, np.log(shares))
+
+
+def confirmed_rows(dataset: columns.AnyDataset) -> np.ndarray:
+    """Return for each row whether a review has kept or changed its label."""
+    if not columns.has_column(dataset, REVIEWED):
+        return np.zeros(len(dataset), bool)
+    return np.array(
+        [isinstance(mark, str) and mark != "" for mark in columns.read_column(dataset, "A review", REVIEWED)]
+    )

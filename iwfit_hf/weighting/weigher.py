@@ -1,52 +1,59 @@
 """Computes each row's weight from its loss and its history."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..history.columns import AnyDataset
 from ..history.storage import RunNotes
 from ..history.table import RowHistory
-from ..step.tasks import LabelMargins
+from ..step.tasks import LabelMargins, LossInputs, Task
 from ..utils.messages import InputError
 from ..utils.tensors import map_fields, on_device, widest_float
-from .config import WeightingConfig, refuse_without_classes
-from .fixed import class_weights
-from .rules import RuleInputs, get_rule_spec
+from . import fixed
+from .config import MULTI_LABEL, SINGLE_LABEL, WeightingConfig, refuse_unsuited
+from .rules import RuleInputs, get_rule_spec, resolve_burn_in_epochs, soft_mixing_beta
 
-DECAY = 0.9  # per step. Decaying per row would make a rare class's mean lag by whole epochs
+EPSILON_RATE = 0.1  # the weight of each new step in the moving average of the metric
+MIN_EPSILON = 1e-6
+DOMINANT_SHARE = 2 / 3  # of the rows, from which one class dominates
+DECAY = 0.9  # of a class's average, per step. Decaying per row would make a rare class's lag by whole epochs
 MAX_METRIC = 4.0
 
 
 class ClassBalance:
-    """Divides each row's metric by a moving average of its class's metric.
+    """Divides each row's metric by a moving average of its class's metric, so that each class keeps its share.
 
     The average covers the row itself and the class's rows in earlier steps. Leaving out the rest of the current step
     makes the result independent of how the step is split into micro-batches. A class with no recent rows gets 1.
 
     Args:
-        state: Shape (2, classes): each class's decayed sum of metrics, and its decayed count of rows.
+        state: Shape (3, classes): each class's decayed sum of metrics, and its decayed and its total count of rows.
+        only_if_skewed: Leave the metric as it is until the steps so far show that one class dominates.
     """
 
-    def __init__(self, state: Tensor) -> None:
+    def __init__(self, state: Tensor, only_if_skewed: bool = False) -> None:
         self.state = state
+        self.only_if_skewed = only_if_skewed
 
     def balanced(self, metric: Tensor, labels: Tensor) -> Tensor:
         """Return each row's metric divided by its class's average, up to `MAX_METRIC`."""
-        total, count = self.state[:, labels.clamp(min=0)]
-        return (metric * (count + 1) / (total + metric)).clamp(max=MAX_METRIC)
+        total, count, _ = self.state[:, labels.clamp(min=0)]
+        balanced = (metric * (count + 1) / (total + metric)).clamp(max=MAX_METRIC).where(total + metric != 0, metric)
+        if not self.only_if_skewed:
+            return balanced
+        largest, seen = self.state[2].max(), self.state[2].sum()
+        is_beyond_chance = largest > seen / 2 + 2 * seen.sqrt()  # four standard deviations, for two equal classes
+        return balanced.where((largest >= DOMINANT_SHARE * seen) & is_beyond_chance, metric)
 
     def add_step(self, metric: Tensor, labels: Tensor, kept: Tensor) -> None:
         """Add a step's rows that are `kept`. A step that has none changes nothing."""
-        added = torch.stack([metric.where(kept, 0), kept.to(metric)])
-        self.state = (self.state * DECAY).index_add(1, labels.clamp(min=0), added).where(kept.any(), self.state)
-
-
-EPSILON_RATE = 0.1  # the weight of each new step in the moving average of the metric
-MIN_EPSILON = 1e-6
+        added = torch.stack([metric.where(kept, 0), kept.to(metric), kept.to(metric)])
+        decayed = torch.cat([self.state[:2] * DECAY, self.state[2:]])
+        self.state = decayed.index_add(1, labels.clamp(min=0), added).where(kept.any(), self.state)
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,7 @@ class RowWeights:
     num_targets: Tensor  # 1 for a classifier, or the number of labelled tokens. A filler has 0
     totals: Tensor  # values × num_targets, since each of a row's targets counts with its weight
     metric: Tensor
-    unbalanced_metric: Tensor | None  # before `ClassBalance`, under a rule that has one
+    unbalanced_metric: Tensor | None  # before `ClassBalance`, in a run that has one
 
 
 def rule_inputs(
@@ -80,6 +87,7 @@ def rule_inputs(
         rows.label_probs = margins.label_probs.nan_to_num(0)
         rows.margins = margins.margins.nan_to_num(0)
         rows.mean_margin = history.mean_margin
+        rows.trust = history.trust_after(rows.margins)
     return rows
 
 
@@ -90,55 +98,109 @@ class Weigher:
 
     Args:
         config: The settings.
-        dataset: The training set, whose labels `class_weights="balanced"` counts.
-        id2label: The model's label names, which `class_weights` may use.
+        dataset: The training set.
+        model: The model, without any wrapper.
         device: The training device.
         notes: The state to start from. After a resume it is the checkpoint's.
     """
 
     def __init__(
-        self,
-        config: WeightingConfig,
-        dataset: AnyDataset,
-        id2label: Mapping[int, str],
-        device: torch.device,
-        notes: RunNotes,
+        self, config: WeightingConfig, dataset: AnyDataset, model: nn.Module, device: torch.device, notes: RunNotes
     ) -> None:
         self.config = config
         self.spec = get_rule_spec(config.rule)
         self.dataset = dataset
-        self.id2label = id2label
+        self.model = model
         self.device = device
         self.mean_metric = on_device(notes.mean_metric, device)
-        self.class_weights: Tensor | None = None
-        self.balance: ClassBalance | None = None
-        if self.spec.balances_classes and notes.class_balance:
-            self.balance = ClassBalance(on_device(notes.class_balance, device))
+        # The rest depends on the task, which only a forward pass shows.
+        self._task: Task | None = None
+        self._saved_balance = notes.class_balance
+        self._balance: ClassBalance | None = None
+        self._class_weights: Tensor | None = None
+        self._positive_weights: Tensor | None = None
+        self._row_groups: Tensor | None = None
+        self._group_offsets: Tensor | None = None
 
     def save_to(self, notes: RunNotes) -> None:
         """Write the state into `notes`, to be saved with the history."""
         notes.mean_metric = self.mean_metric.item()
-        notes.class_balance = self.balance.state.tolist() if self.balance else None
+        notes.keep_class_shares = self.config.keep_class_shares
+        notes.class_balance = self._balance.state.tolist() if self._balance else self._saved_balance
 
-    def set_classes(self, num_classes: int | None) -> None:
-        """Set up what depends on the number of classes, which only a forward pass shows. None means there are none."""
-        if num_classes is None:
-            refuse_without_classes(self.config)
+    def logged_settings(self, epoch: int, num_epochs: int) -> dict[str, float]:
+        """Return the present ε and β, under the rules that have them. This waits for the device."""
+        config = self.config
+        values = {}
+        if config.epsilon is not None:
+            values["epsilon"] = config.epsilon
+        elif self.spec.moving_epsilon and config.rule != "uniform":
+            values["epsilon"] = self.mean_metric.item()
+        if config.rule_name == "soft_mixing":
+            values["mixing_beta"] = soft_mixing_beta(epoch, config.mixing_epochs, num_epochs)
+        elif config.rule == "hard_mixing":
+            burn_in = resolve_burn_in_epochs(config.burn_in_epochs, config.mixing_epochs, num_epochs)
+            values["mixing_beta"] = float(epoch <= burn_in)
+        return values
+
+    def set_task(self, task: Task, num_outputs: int) -> None:
+        """Set up what depends on the task and on the width of the logits. Call it before weighing a forward pass."""
+        if task is self._task:
             return
-        if self.spec.balances_classes and self.balance is None:
-            self.balance = ClassBalance(on_device(np.zeros((2, num_classes)), self.device))
-        if self.config.class_weights is not None and self.class_weights is None:
-            weights = class_weights(self.config.class_weights, self.dataset, self.id2label, num_classes)
-            self.class_weights = on_device(weights, self.device)
+        config = self.config
+        refuse_unsuited(config, task.name)
+        self._task = task
+        if config.class_weights is not None:
+            id2label = getattr(getattr(self.model, "config", None), "id2label", None) or {}
+            weights = on_device(
+                fixed.class_weights(config.class_weights, self.dataset, id2label, num_outputs), self.device
+            )
+            if task.name == MULTI_LABEL:
+                self._positive_weights = weights
+            else:
+                self._class_weights = weights
+        if task.name == SINGLE_LABEL:
+            self._balance = self._new_balance(num_outputs)
+            offsets = fixed.group_offsets(self.dataset, self.model, config, num_outputs)
+            if offsets is not None:
+                self._row_groups = on_device(offsets.groups, self.device)
+                self._group_offsets = on_device(offsets.by_group, self.device)
+
+    def _new_balance(self, num_classes: int) -> ClassBalance | None:
+        is_kept = self.config.keep_class_shares
+        if is_kept is None and self.spec.keeps_class_shares != "if_skewed":
+            is_kept = self.spec.keeps_class_shares == "always"
+        if is_kept is None:
+            share = fixed.largest_class_share(self.dataset)
+            is_kept = None if share is None else share >= DOMINANT_SHARE
+        if is_kept is not None and not is_kept:
+            return None
+        state = on_device(self._saved_balance or np.zeros((3, num_classes)), self.device)
+        return ClassBalance(state, only_if_skewed=is_kept is None)
+
+    def extra_losses(self, inputs: LossInputs, slots: Tensor) -> Tensor | None:
+        """Return what a multi-label task's class weights, or the groups' offsets, add to each row's loss.
+
+        The rule and the history see the loss without it.
+        """
+        if self._positive_weights is not None:
+            logits = inputs.logits.to(inputs.precision).reshape(len(slots), -1)
+            positive_terms = inputs.labels.to(logits).view_as(logits) * F.softplus(-logits)
+            return ((self._positive_weights.to(logits) - 1) * positive_terms).mean(1)
+        if self._task is not None and self._group_offsets is not None and self._row_groups is not None:
+            logits = inputs.logits.to(inputs.precision)
+            adjusted = replace(inputs, logits=logits + self._group_offsets[self._row_groups[slots]].to(logits))
+            return self._task.score(adjusted).losses - self._task.score(inputs).losses
+        return None
 
     def weigh(self, rows: RuleInputs, num_targets: Tensor, fixed_weights: np.ndarray | None) -> RowWeights:
         """Compute each row's weight: (metric + ε) × class weight × fixed weight. A row without targets gets 0."""
         config = self.config
         metric = self._metric(rows)
         unbalanced_metric = None
-        if self.balance:
+        if self._balance:
             unbalanced_metric = metric
-            metric = self.balance.balanced(metric, _class_ids(rows.labels))
+            metric = self._balance.balanced(metric, _class_ids(rows.labels))
 
         if config.epsilon is not None:
             values = metric + config.epsilon
@@ -148,8 +210,8 @@ class Weigher:
             values = metric
         if config.metric_bounds:
             values = values.clamp(*config.metric_bounds)
-        if self.class_weights is not None:
-            values = values * self.class_weights[_class_ids(rows.labels)]
+        if self._class_weights is not None:
+            values = values * self._class_weights[_class_ids(rows.labels)]
         if fixed_weights is not None:
             values = values * on_device(fixed_weights, self.device)
         values = values.masked_fill(num_targets == 0, 0)
@@ -172,8 +234,8 @@ class Weigher:
         mean = weights.metric.where(kept, 0).sum() / count
         updated = self.mean_metric.lerp(mean, EPSILON_RATE).clamp(min=MIN_EPSILON)
         self.mean_metric = updated.where(count > 0, self.mean_metric)
-        if self.balance and margins and weights.unbalanced_metric is not None:
-            self.balance.add_step(weights.unbalanced_metric, margins.labels, kept)
+        if self._balance and margins and weights.unbalanced_metric is not None:
+            self._balance.add_step(weights.unbalanced_metric, margins.labels, kept)
 
 
 def _class_ids(labels: Tensor) -> Tensor:
