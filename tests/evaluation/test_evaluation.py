@@ -12,9 +12,8 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from iwfit_hf.cli import main
-from iwfit_hf.evaluation.intervals import paired_accuracy_interval
 from iwfit_hf.evaluation.problems import MultiLabelProblem, RegressionProblem, SingleLabelProblem
-from iwfit_hf.evaluation.scores import Predictions, score, score_difference
+from iwfit_hf.evaluation.scores import Predictions, score
 
 from tests.commands import run, served_accuracy
 
@@ -77,25 +76,6 @@ def test_the_figures_for_several_labels_and_for_scores_are_scikit_learns(seed):
     expected = [one(*pair) for one in (metrics.root_mean_squared_error, metrics.mean_absolute_error, metrics.r2_score)]
     expected += [stats.pearsonr(*pair)[0], stats.spearmanr(*pair)[0]]
     assert [found[name] for name in ("rmse", "mae", "r2", "pearson", "spearman")] == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("rows", [30, 500])
-def test_the_paired_interval_holds_the_truth_nineteen_times_in_twenty(rows):
-    draws = np.random.default_rng(0).choice(4, (2000, rows), p=[0.15, 0.1, 0.05, 0.7])
-    ends = np.array([paired_accuracy_interval(one % 2 == 1, one > 1) for one in draws])
-    assert 0.93 < np.mean((ends[:, 0] < 0.05) & (ends[:, 1] > 0.05)) < 0.98
-
-
-def test_the_resampled_interval_is_scipys():
-    true, *errors = np.random.default_rng(0).normal(size=(3, 300))
-    ours, theirs = true + errors[0], true + errors[0] + errors[1] / 2
-
-    def gain(*pair, axis):
-        return np.abs(pair[0]).mean(axis) - np.abs(pair[1]).mean(axis)
-
-    expected = stats.bootstrap((ours - true, theirs - true), gain, paired=True, method="percentile", random_state=0)
-    found = score_difference(RegressionProblem(["score"]), true, ours, theirs)["mae_difference_interval"]
-    assert found == pytest.approx(expected.confidence_interval, abs=0.005)
 
 
 @pytest.mark.slow

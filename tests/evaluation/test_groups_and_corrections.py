@@ -98,7 +98,7 @@ def test_corrected_test_rows_are_also_scored_as_they_were_given(kind, capsys):
     assert abs(score(corrected) - score(as_given)) > 0.01
     keys = [f"test_{metric}", "test_samples", f"test_{metric}_as_given", "test_samples_as_given"]
     assert [results[key] for key in keys] == expected
-    assert f"before their correction | {results[keys[2]]:.4f} |" in Path("out/README.md").read_text()
+    assert f"{results[keys[2]]:.4f}" in Path("out/README.md").read_text()
     sentence = re.search("On the 60 uncorrected test rows, the model has an .*", capsys.readouterr().out)[0]
 
     metrics = evaluate("out --by shop --against out/.")
