@@ -1,7 +1,7 @@
 """`iwfit evaluate`: scores a model on labelled rows, alone or against another, with labels matched by name."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,10 +33,10 @@ from ..utils.files import versioned_json, write_text
 from ..utils.messages import InputError, listing, say, warn
 from ..weighting.groups import read_groups
 from . import backbones
-from .predict import InferenceSettings, Predictor, progress_bar
+from .flags import EvaluationSettings
+from .predict import Predictor, progress_bar
 from .results import describe_uncorrected
 from .seen_texts import SeenTexts
-from .settings import flag
 
 FORMAT_VERSION = 1
 MAX_TABLE_ROWS = 30
@@ -46,15 +46,6 @@ LOGITS = "iwfit:logits"  # OLD
 
 def scored_rows(folder, *file):  # OLD
     return saved_split(folder, "test", *file)
-
-
-@dataclass(frozen=True)
-class EvaluationSettings(InferenceSettings):
-    """The flags of `iwfit evaluate`."""
-
-    against: str | None = flag("another model, to give the difference from", metavar="MODEL")
-    by: str | None = flag("a column of groups: adds metrics for each, with the worst first", metavar="COLUMN")
-    output: str | None = flag("a new file for all the metrics", metavar="F.json")
 
 
 def _load_rows(model: str, file: str | None, options: ReadOptions, config: PreTrainedConfig) -> datasets.Dataset:

@@ -17,7 +17,7 @@ from ..evaluation.calibration import Calibration
 from ..evaluation.problems import LabelCounts, Scale, output_names, problem_for
 from ..evaluation.scores import Predictions
 from ..utils.messages import InputError, listing, say, suggestion
-from ..utils.sharding import gathered_parameters
+from ..utils.workarounds import gathered_parameters
 
 OUTPUT_LAYER = re.compile(r"(^|\.)(out_proj|classifier|score|logits_proj)(\.modules_to_save\.\w+)?$")  # or PEFT's copy
 

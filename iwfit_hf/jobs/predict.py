@@ -1,7 +1,7 @@
 """`iwfit predict`: writes each row of a file with its predicted label and probabilities."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,25 +21,10 @@ from ..models.tokenizer import warn_of_unknown_tokens
 from ..utils.messages import InputError, listing, say
 from . import backbones
 from .encoding import PaddingCollator, tokenize_texts
-from .settings import CheckedSettings, flag
+from .flags import InferenceSettings, PredictionSettings
 
 CHUNK_ROWS = 10_000  # are tokenized and sorted by length at a time
 CHUNK_CELLS = 1_000_000  # rows times classes, that are held before they are written
-
-
-@dataclass(frozen=True)
-class InferenceSettings(CheckedSettings):
-    """The flags that `iwfit predict` and `iwfit evaluate` share."""
-
-    batch_size: int = flag("64 by default", 64)
-    max_seq_length: int | None = flag("by default the length used in training")
-    trust_remote_code: bool = flag("let a Hub model run its own code", False)
-
-
-@dataclass(frozen=True)
-class PredictionSettings(InferenceSettings):
-    output: str | None = flag(f"a new {listing(SUFFIXES)} file; by default NAME.predictions.csv")
-    target_accuracy: float | None = flag("such as 0.95: adds needs_review, so that the other rows are that accurate")
 
 
 predict_logits = predict_with_model  # OLD

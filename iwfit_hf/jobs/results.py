@@ -1,6 +1,5 @@
 """A job's results: collected for `all_results.json`, and summed up on the console."""
 
-import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from ..evaluation.scores import (
 )
 from ..history.storage import PRIVATE_FOLDER
 from ..utils.files import read_versioned, versioned_json, write_text
-from ..utils.messages import listing, say, warn
+from ..utils.messages import listing, quoted, say, warn
 from .folder import RESULTS
 
 FORMAT_VERSION = 1
@@ -315,11 +314,11 @@ def summarize(
     for lines in ([*_worst_group_lines(results), *about_groups], diagnosis(results, word_model)):
         if lines:
             say("\n".join(["", *lines]))
-    quoted = shlex.quote(str(folder))
-    say(f"\nTo label a file:  iwfit predict {quoted} FILE")
-    say(f"To score a file:  iwfit evaluate {quoted} FILE")
-    say(f"To review labels: iwfit report {quoted}")
-    say(f"To publish it:    iwfit push {quoted}")
+    argument = quoted(folder)
+    say(f"\nTo label a file:  iwfit predict {argument} FILE")
+    say(f"To score a file:  iwfit evaluate {argument} FILE")
+    say(f"To review labels: iwfit report {argument}")
+    say(f"To publish it:    iwfit push {argument}")
     modules = "iwfit_hf, transformers" if word_model else "transformers"  # Ours registers the word models.
     say(f"In Python:        import {modules}; transformers.pipeline('text-classification', {str(folder)!r})")
     words = ", and tokenizer.json has their words" if word_model else ""

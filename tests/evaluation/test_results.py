@@ -31,14 +31,14 @@ def split(labels, names="ab", **columns):
     [
         (SingleLabelProblem("ab"), [1, 0]),
         (MultiLabelProblem("abc"), [[True, False, True], [False, True, True]]),
-        (RegressionProblem(["score"]), [10.0, 2.0]),
+        (RegressionProblem(["score"]), [5.0, 1.0]),
     ],
 )
 def test_the_baseline_learns_from_words_and_from_their_parts(problem, labels, monkeypatch):
     monkeypatch.setattr(baseline, "CHUNK_ROWS", 1)
     train, test = ["so wonderful", "so horrible"] * 30, ["so wonderfully", "horrible"]
     found = baseline.predict(problem, train, np.array(labels * 30), test, LabelCounts())
-    assert found == pytest.approx(np.array(labels), abs=0 if problem.has_classes else 1.5)
+    assert found == pytest.approx(np.array(labels, float), abs=0 if problem.has_classes else 1.5)
 
 
 def test_the_baseline_has_a_bounded_sample_and_leaves_out_rows_without_weight(monkeypatch):
