@@ -175,7 +175,8 @@ class Job:
         """Give the trainer the job's callbacks, and the list of files that it may upload."""
         sigterm = self._settings.training["enable_jit_checkpoint"]
         add_classifier_callbacks(trainer, sigterm, self._settings.job.early_stopping_patience)
-        push.guard_uploads(trainer)
+        if self.args.push_to_hub:
+            trainer.add_callback(push.model_uploader(self.args, self.args.output_dir, self.model, self.tokenizer))
 
     def test_accuracy(self, trainer: InstanceWeightedTrainer) -> float:
         """Return the model's accuracy on the test rows, or its RMSE for regression. It has no effect on training.
