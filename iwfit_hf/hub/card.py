@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedConfig, PreTrainedModel, Trainer
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..data.problems import MULTI_LABEL, PROBLEM_DESCRIPTIONS
+from ..evaluation.baseline import BASELINE
 from ..evaluation.problems import problem_for
 from ..finetuning.config import FineTuningConfig
 from ..utils.files import write_text
@@ -28,7 +28,6 @@ from ..weighting.config import WeightingConfig
 
 LogHistory = list[dict[str, Any]]
 Results = Mapping[str, Any]  # what a job writes to all_results.json
-BASELINE = "n-grams with a linear model"
 
 _PIPELINE_TAGS = {  # by the end of the model's class name
     "ForSequenceClassification": "text-classification",
@@ -129,8 +128,7 @@ def _description(trainer: Trainer, model: PreTrainedModel, stages: Sequence[str]
     sentences = []
     if results:
         limit = tokenizer_of(trainer).model_max_length
-        problem = PROBLEM_DESCRIPTIONS[problem_for(config).name]
-        sentences.append(f"It predicts {problem}, from up to {limit:,} tokens of text.")
+        sentences.append(f"It predicts {problem_for(config).description}, from up to {limit:,} tokens of text.")
     if (_pipeline_tag(model) or "").endswith("classification") and config.num_labels > 1:
         labels = [escape_markup(name) for _, name in sorted(config.id2label.items())]
         sentences.append(f"The labels are: {listing(labels, max_items=1000)}.")
@@ -158,7 +156,7 @@ def _usage(model: PreTrainedModel, name: str) -> str:
     is_pair = getattr(config, "iwfit_columns", {}).get("text_pair")
     call_arguments = '{"text": "A first text.", "text_pair": "A second text."}' if is_pair else '"A text."'
     if task == "text-classification":
-        call_arguments += ", truncation=True" + (", top_k=None" if config.problem_type == MULTI_LABEL else "")
+        call_arguments += ", truncation=True" + problem_for(config).pipeline_arguments
     return f"""{requirements}.
 
 ```python

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,20 +23,9 @@ from ..hub.upload import (
 )
 from ..utils.messages import InputError
 from . import backbones
+from .flags import HubSettings
 from .folder import is_finished
 from .results import read_results, why_useless, write_results
-from .settings import flag
-
-
-@dataclass(frozen=True)
-class HubSettings:
-    """The flags of `iwfit push`. A job passes its `TrainingArguments` instead, which have the same `hub_` fields."""
-
-    hub_model_id: str | None = flag("the repository; by default the folder's name")
-    hub_private_repo: bool | None = flag("false makes it public; by default a vocabulary of your words stays private")
-    hub_revision: str | None = flag("a branch")
-    hub_token: str | None = flag("by default that of `hf auth login`")
-    trust_remote_code: bool = flag("let the folder's model run its own code", False)
 
 
 def _uploader(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTokenizerBase) -> Uploader:
@@ -45,7 +34,7 @@ def _uploader(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTo
     return Uploader(Path(folder), private, may_replace=bool(settings.hub_model_id))
 
 
-def open_repo(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTokenizerBase, _: bool = False) -> str:
+def open_repo(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTokenizerBase) -> str:
     """Create the repository if need be, check that the model may go there, and return its full name."""
     name = settings.hub_model_id or Path(folder).absolute().name
     uploader = _uploader(settings, folder, tokenizer)
@@ -98,9 +87,12 @@ def push_model(
     print_upload_location(repo, settings.hub_token)
 
 
-def upload(folder, repo, revision, model, tokenizer, results):  # type: ignore  # goes when job.py has moved
-    settings = HubSettings(hub_model_id=repo, hub_revision=revision, hub_private_repo=False)
-    push_model(settings, folder, model, tokenizer, results)
+def guard_uploads(trainer):  # type: ignore  # goes when job.py has moved
+    if trainer.args.push_to_hub:
+        uploader = model_uploader(trainer.args, trainer.args.output_dir, trainer.model, trainer.processing_class)
+        trainer.upload_only = uploader.only
+        trainer.remove_callback(Uploader)
+        trainer.add_callback(uploader)
 
 
 def require_useful(results: Mapping[str, Any], folder: Path) -> None:

@@ -1,24 +1,135 @@
-"""Finds the row that each correction means, and relabels or drops it."""
+"""Reads corrections, finds the row that each means, and relabels or drops it."""
 
 import json
 import math
+import os
+import unicodedata
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypeVar
+from pathlib import Path
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import datasets
+import numpy as np
+import pandas as pd
 import pyarrow as pa
 
-from ..data.labels import as_score
-from ..data.options import normalize_name
-from ..data.problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL
+from ..data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, as_score
+from ..data.options import ReadOptions, normalize_name
+from ..data.sources import read_source
 from ..data.spelling import label_key
-from ..utils.messages import InputError, listing, say, suggestion
-from .correction_files import DROP, KEEP, Correction, CorrectionTable, plain_cell, read_corrections
-from .sections.base import PREFIX
+from ..data.tables import as_text
+from ..history.columns import row_ids
+from ..utils.messages import InputError, listing, say, suggestion, warn
+from ..weighting.fixed import REVIEWED
+
+KEEP = "(keep)"
+DROP = "(drop)"
+SHOWN_CHARACTERS = 2000  # The page cuts a longer text here, and adds an ellipsis.
+LABEL_COPY = "label_as_trained"  # the report's copy of `label`, by which an edit of `label` shows
+IDENTITY_COLUMNS = ("split", "id", "own_id", "source_file", "source_row", "file", "text", "text_pair")
+CorrectionTable: TypeAlias = str | os.PathLike | pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Correction:
+    """One row of a table of corrections."""
+
+    origin: str  # where it stands, for messages
+    table: int  # the table's position among those given
+    identity: dict[str, str]  # the table's cells in `IDENTITY_COLUMNS`
+    shown_label: str  # the label that the person saw, if the table says
+    value: str  # a label, KEEP, DROP, or empty
+
+    def __str__(self) -> str:
+        if self.identity.get("source_row"):
+            return f"{self.origin} corrects row {self.identity['source_row']} of {self.identity['source_file']}"
+        return f"{self.origin} corrects the {self.identity.get('split') or 'train'} row with id {self.identity['id']}"
+
+    def fits(self, column: str, text: str) -> bool:
+        """Whether the table's cell is that text, or the start of it that the page showed."""
+        cell = self.identity[column]
+        if len(cell) > SHOWN_CHARACTERS / 2 and cell.endswith("…"):
+            return plain_cell(text).startswith(cell[:-1].rstrip())
+        return plain_cell(text) == cell
+
+
+def plain_cell(cell: object) -> str:
+    """Return the cell without what a spreadsheet changes: spacing, NULs, and the apostrophe that guards a formula."""
+    if isinstance(cell, np.ndarray):
+        cell = cell.tolist()
+    text = "" if cell is pd.NA else as_text(cell) or ""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", "").lstrip("' \t\r\n").split())
+
+
+def read_corrections(tables: Sequence[CorrectionTable]) -> list[Correction]:
+    corrections: list[Correction] = []
+    for index, table in enumerate(tables):
+        if isinstance(table, pd.DataFrame):
+            corrections += _corrections_in(table, f"table {index + 1}", index)
+        elif not Path(table).expanduser().is_file():
+            raise InputError(f"There is no file of corrections {table}. Export one from the report's page.")
+        elif _is_export_without_rows(Path(table).expanduser()):
+            warn(f"{table} holds no corrections, so it changes nothing.")
+        else:
+            [read] = read_source(table, ReadOptions(text_column="text", label_column="correction"))["train"]
+            corrections += _corrections_in(read.data.to_pandas().set_axis(read.numbers), read.file, index)
+    return corrections
+
+
+def _is_export_without_rows(path: Path) -> bool:
+    """Whether the file is a header alone, as the page exports it before any decision. The readers refuse that."""
+    with path.open("rb") as file:
+        lines = file.read(4096).strip().splitlines()
+    return len(lines) == 1 and lines[0].rstrip(b'"').endswith(b"correction")
+
+
+def _corrections_in(table: pd.DataFrame, name: str, index: int) -> Iterator[Correction]:
+    # The report's own columns come first, so they win over a user's column of a like name.
+    by_plain_name = {normalize_name(column): column for column in reversed(table.columns)}
+    wanted = (*IDENTITY_COLUMNS, "label", LABEL_COPY, "correction")
+    columns = {
+        column: by_plain_name[normalize_name(column)] for column in wanted if normalize_name(column) in by_plain_name
+    }
+    by_id = "id" in columns and "source_row" not in columns
+    needed = ["correction"] if by_id else ["source_file", "source_row", "text", "correction"]
+    missing = [column for column in needed if column not in columns]
+    if missing:
+        raise InputError(
+            f"{name} has no column {listing(missing)}. Export corrections from the report's page, or fill in the "
+            "column correction of the report's table."
+        )
+    count = 0
+    for number, *values in table[list(columns.values())].itertuples(name=None):
+        cells = dict(zip(columns, values))
+        label = plain_cell(cells.get("label"))
+        shown = plain_cell(cells.get(LABEL_COPY, label))
+        value = plain_cell(cells["correction"])
+        origin = f"Row {number} of {name}"
+        if label != shown and label_key(label) != label_key(shown) and value.lower() != DROP:
+            if not label:
+                raise InputError(f"{origin} has lost its label {shown!r}. Restore it, or write {DROP} as correction.")
+            if value.lower() not in ("", KEEP) and label_key(value) != label_key(label):
+                raise InputError(
+                    f"{origin} has its label changed to {label!r}, and the correction {value!r}. Keep one."
+                )
+            value = label
+        count += bool(value)
+        # Rows without a correction show whether ids still fit the data. Without the label's copy, they may be edits.
+        if value or (label and (by_id or LABEL_COPY not in cells)):
+            identity = {column: plain_cell(cells[column]) for column in IDENTITY_COLUMNS if column in cells}
+            if identity.get("source_row") or not identity.get("id"):
+                row = identity.get("source_row", "")
+                identity["source_row"] = label_key(row)
+                if not identity["source_row"].isdecimal():
+                    raise InputError(f"{origin} has {row!r} as its source_row. Restore the number from the report.")
+            yield Correction(origin, index, identity, shown, value.lower() if value.lower() in (KEEP, DROP) else value)
+    if not count and (by_id or LABEL_COPY in columns or "label" not in columns):
+        warn(f"The column correction of {name} is empty and no label is edited, so it changes nothing.")
+
 
 StoredLabel = int | float | str | list | None
 
@@ -108,7 +219,6 @@ class LabelColumn:
         return label
 
 
-REVIEWED = PREFIX + "reviewed"  # "kept" or "changed", which the next report shows
 Data = TypeVar("Data", datasets.Dataset, datasets.DatasetDict)
 Splits = Mapping[str, datasets.Dataset]
 Row = tuple[str, int]  # a split, and an index in it
@@ -123,15 +233,15 @@ def apply_corrections(
 ) -> Data:
     """Return a copy of the data with a report's corrections applied: rows relabelled, and rows dropped.
 
-    Rows from `load_text_dataset` are found by `source_file` and `source_row`. Others are found by the report's `id`,
-    so give the data set that the report was made from, before or after tokenizing.
+    Rows from `load_text_dataset` are found by `source_file` and `source_row`, and others by their own ids. Rows
+    without ids are found by position, so give the data set that the report was made from, before or after tokenizing.
 
     Args:
         dataset: A `Dataset` or a `DatasetDict`, whose labels are in `label` or `labels`.
         corrections: Files exported from the page, edited report files, or `report_table`'s `DataFrame`. A later one
             overrides an earlier one.
         split: Which of the report's splits a single `Dataset` is.
-        id_column: The `id_column` of the run's `WeightingConfig`, if it had one.
+        id_column: The column of ids, if it is not called `id`.
         label_names: The model's class names in the order of their ids, if the labels are bare ids.
 
     Example:
@@ -148,8 +258,7 @@ def apply_corrections(
     return corrected if isinstance(dataset, datasets.DatasetDict) else corrected[split]
 
 
-@dataclass(frozen=True)
-class _Decision:
+class _Decision(NamedTuple):
     correction: Correction
     label: StoredLabel
     dropped: bool
@@ -172,6 +281,7 @@ class Decisions:
         )
         self._texts = {name: _columns(rows, ["text", "text_pair"]) for name, rows in splits.items()}
         self._keys = {name: self._row_keys(name, rows) for name, rows in splits.items()}
+        self._rows_by_id: dict[str, dict[str, int]] = {}
         self._rows: dict[tuple, list[Row]] = defaultdict(list)
         for name, keys in self._keys.items():
             for index, key in enumerate(keys):
@@ -205,11 +315,25 @@ class Decisions:
             files = {file: plain_cell(file) for file in set(cells["source_file"])}
             inner = map(plain_cell, cells["file"]) if "file" in cells else [""] * len(rows)
             return list(zip(map(files.get, cells["source_file"]), map(str, cells["source_row"]), inner))
-        if not self._id_column or name != "train":
-            return [(name, str(index)) for index in range(len(rows))]
-        if self._id_column not in rows.column_names:
-            raise InputError(f'id_column="{self._id_column}" is not among the columns: {listing(rows.column_names)}.')
-        return [(name, plain_cell(row_id)) for row_id in _columns(rows, [self._id_column])[self._id_column]]
+        return [(name, str(index)) for index in range(len(rows))]
+
+    def _has_own_id(self, correction: Correction) -> bool:
+        """Whether the correction's id is the user's own, and no position. A table from elsewhere may not say."""
+        return correction.identity.get("own_id", str(bool(self._id_column))).lower() in ("true", "1")
+
+    def _find_by_id(self, split: str, row_id: str) -> list[Row]:
+        if split not in self._rows_by_id:
+            rows = self._splits[split]
+            column = self._id_column or "id"
+            if column not in rows.column_names:
+                raise InputError(
+                    f'The corrections name rows by their ids, and the {split} rows have no column "{column}", only '
+                    f"{listing(rows.column_names)}. Give the data with its ids, and name their column as id_column."
+                )
+            ids = row_ids(rows, column)
+            self._rows_by_id[split] = {plain_cell(value): index for index, value in enumerate(ids.tolist())}
+        index = self._rows_by_id[split].get(row_id, self._rows_by_id[split].get(label_key(row_id)))
+        return [] if index is None else [(split, index)]
 
     def _find(self, correction: Correction) -> list[Row]:
         """Return the rows that the correction means."""
@@ -218,9 +342,10 @@ class Decisions:
         if self._by_source:
             rows = self._rows.get((identity["source_file"], identity["source_row"]), [])
             rows = [row for row in rows if self._keys[row[0]][row[1]][2] == identity.get("file")] or rows
+        elif split in self._splits and self._has_own_id(correction):
+            rows = self._find_by_id(split, identity.get("id", ""))
         else:
-            row_id = identity.get("id", "")
-            rows = self._rows.get((split, row_id)) or self._rows.get((split, label_key(row_id)), [])
+            rows = self._rows.get((split, label_key(identity.get("id", ""))), [])
         if not rows and not correction.value:
             return []
         if not rows and split not in self._splits:
@@ -281,9 +406,10 @@ class Decisions:
         current = earlier.label if earlier else original
         shown = correction.shown_label if self._labels.problem else ""
         is_as_shown = not shown or self._labels.matches(shown, current) or self._labels.matches(shown, original)
-        if not is_as_shown and not self._by_source and not (self._id_column and name == "train"):
+        is_certain = self._by_source or (self._id_column and (name == "train" or "own_id" in correction.identity))
+        if not is_as_shown and not is_certain:
             raise InputError(
-                f"from the label {shown!r}, but that row's label is {original!r}. An id is a row's position, so "
+                f"from the label {shown!r}, but that row's label is {original!r}. The id may mean another row, so "
                 "use the data that the report was made from, without sorting it or applying these corrections twice."
             )
         if not correction.value and (is_as_shown or not self._by_source):

@@ -1,27 +1,26 @@
-"""Gathers a run's rows from its trainer: their texts, their loss history, and the final model's view of them."""
+"""Gathers a run's rows from its trainer: their ids and texts, their loss history, and the final model's view."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import datasets
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from torch.utils.data import IterableDataset
 from transformers import Trainer
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..data.problems import SINGLE_LABEL
+from ..data.labels import SINGLE_LABEL
 from ..data.tables import stack
-from ..evaluation.passes import predict_report_columns
-from ..history.columns import AnyDataset, has_column
+from ..history.callback import find_rows
+from ..history.columns import AnyDataset, has_column, row_ids
 from ..history.history import LossHistory
 from ..utils.workarounds import tokenizer_of
+from ..weighting.fixed import REVIEWED
 from ..weighting.groups import read_groups
-from .corrections import REVIEWED
 from .groups import may_hold_groups
-from .sections import SECTIONS, Section
-from .sections.base import PREFIX
-from .table import join_history
+from .sections import SECTIONS, RowDecoder, Section
+from .table import PREFIX, Columns, id_columns, join_history
 
 if TYPE_CHECKING:
     from ..trainer import InstanceWeightedTrainer
@@ -35,18 +34,24 @@ def section_for_history(history: LossHistory) -> Section:
 
 def gather_rows(trainer: "InstanceWeightedTrainer", texts: Sequence[str] | None) -> tuple[pa.Table, Section]:
     """Return the trainer's training and validation rows in one table, and the section that reports on them."""
+    history = trainer.loss_history
+    weighting = trainer.weighting
     # TRL filters, shuffles and packs its own data sets, so its trainer keeps the rows as they were before that.
     sft_rows = getattr(trainer, "tokenized_rows", None)
     dataset = trainer.train_dataset if sft_rows is None else sft_rows
-    group_column = trainer.weighting.group_column
-    carried = _carried_columns(dataset, group_column)
+    is_reorderable = sft_rows is None and not isinstance(dataset, IterableDataset)
+    order = find_rows(history, dataset, weighting.id_column) if is_reorderable else None
+    carried = _carried_columns(dataset, weighting.group_column)
     if texts is None and "text" not in carried:
         texts = _decode_texts(trainer, dataset)
     section = _section_for_trainer(trainer)
-    train = _score_rows(trainer, "train", dataset, section)
-    if train is None:
-        section = section_for_history(trainer.loss_history)
-    parts = [_add_columns(join_history(train, trainer.loss_history, texts), carried)]
+    columns = predict_columns(trainer, dataset, section)
+    if not columns:
+        section = section_for_history(history)
+    if is_reorderable:
+        columns |= id_columns(row_ids(dataset, weighting.id_column))
+    train = _as_table("train", columns) if columns else None
+    parts = [_add_columns(join_history(train, history, texts, order), carried)]
     if sft_rows is not None:
         return stack(parts), section
 
@@ -54,14 +59,16 @@ def gather_rows(trainer: "InstanceWeightedTrainer", texts: Sequence[str] | None)
         trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"validation": trainer.eval_dataset}
     )
     for name, dataset in eval_sets.items():
-        rows = _score_rows(trainer, "eval_train" if name == "train" else name, dataset, section)
-        if rows is None:
+        columns = predict_columns(trainer, dataset, section)
+        if not columns:
             continue
-        rows = _add_columns(rows, _carried_columns(dataset, group_column))
+        columns |= id_columns(row_ids(dataset, weighting.id_column))
+        rows = _as_table("eval_train" if name == "train" else name, columns)
+        rows = _add_columns(rows, _carried_columns(dataset, weighting.group_column))
         if "text" not in rows.column_names:
             rows = _add_columns(rows, {"text": _decode_texts(trainer, dataset)})
-        if section is SECTIONS[SINGLE_LABEL]:
-            rows = rows.filter(rows["label"].to_numpy() >= 0)
+        if "label" in columns and pa.types.is_integer(rows["label"].type):
+            rows = rows.filter(pc.field("label") >= 0)  # -100 is no label
         parts.append(rows)
     return stack(parts), section
 
@@ -78,17 +85,20 @@ def _section_for_trainer(trainer: "InstanceWeightedTrainer") -> Section:
     return section_for_history(trainer.loss_history)
 
 
-def _score_rows(
-    trainer: "InstanceWeightedTrainer", split: str, dataset: AnyDataset | None, section: Section
-) -> pa.Table | None:
-    """Run the final model over the rows. Return None if they cannot be read again, or have no labels."""
+def predict_columns(trainer: "InstanceWeightedTrainer", dataset: AnyDataset | None, section: Section) -> Columns:
+    """Run the final model over the rows. There are no columns if they cannot be read again, or have no labels."""
     if dataset is None or isinstance(dataset, IterableDataset) or type(section) is Section:
-        return None
-    columns = predict_report_columns(trainer, dataset, section)
-    if not columns:
-        return None
-    columns = {"split": pa.repeat(split, len(dataset)), "id": np.arange(len(dataset)), **columns}
-    return pa.table({name if name == "label" else PREFIX + name: values for name, values in columns.items()})
+        return {}
+    output = trainer.predict_for_report(dataset, section.reduce_outputs)
+    if output.label_ids is None or sum(map(len, output.predictions)) != len(dataset):
+        return {}
+    decoder = RowDecoder(dataset, tokenizer_of(trainer), trainer.loss_history.notes.labels)
+    return section.to_columns(output.predictions, output.label_ids, decoder)
+
+
+def _as_table(split: str, columns: Columns) -> pa.Table:
+    table = pa.table({name if name == "label" else PREFIX + name: values for name, values in columns.items()})
+    return table.append_column(PREFIX + "split", pa.repeat(split, len(table)))
 
 
 def _decode_texts(trainer: Trainer, dataset: AnyDataset) -> list[str] | None:
@@ -111,8 +121,8 @@ def _carried_columns(dataset: AnyDataset, group_column: str | None) -> dict[str,
             return {group_column: pa.array(read_groups(dataset, group_column))}
         return {}
     has_source = {"source_file", "source_row", "text"} <= set(dataset.column_names)
-    wanted = ["source_file", "source_row", "text", "text_pair", "file", REVIEWED] if has_source else [REVIEWED]
-    names = [name for name in wanted if name in dataset.column_names]
+    wanted = ["source_file", "source_row", "text", "text_pair", "file"] if has_source else []
+    names = [name for name in [*wanted, "id", REVIEWED] if name in dataset.column_names]
     columns = {name: dataset.with_format("arrow", columns=[name])[:][name] for name in names}
     for name, feature in dataset.features.items():
         if name not in ("label", "labels", *columns) and isinstance(feature, datasets.Value | datasets.ClassLabel):

@@ -1,6 +1,5 @@
 """Looks through a file's other columns for a group of rows on which the model does clearly worse than on the rest."""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,14 +10,15 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from ..data.spelling import label_key
+from ..utils.messages import quoted
 from ..weighting.groups import group_names, subgroup_ids
-from .sections.base import PREFIX, float_column
+from .table import PREFIX, is_held_out, is_training, label_margins
 
 MAX_GROUPS = 20  # in a column that is searched
 MIN_GAP = 0.1  # in accuracy
 FALSE_ALARM_RATE = 0.01  # over all the groups that are tested
 MIN_AUC = 0.65
-_NOT_GROUPS = ("text", "text_pair", "label", "labels", "weight", "source_row")
+_NOT_GROUPS = ("text", "text_pair", "label", "labels", "weight", "source_row", "id")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class WeakGroup:
 
     @property
     def flag(self) -> str:
-        return f"--group_column {shlex.quote(self.column)}"
+        return f"--group_column {quoted(self.column)}"
 
 
 def may_hold_groups(column: pa.ChunkedArray) -> bool:
@@ -97,14 +97,13 @@ def find_weak_groups(rows: pa.Table, label_names: list[str]) -> list[WeakGroup]:
         label_names: The name of each class id.
     """
     labels = rows["label"].fill_null(-1).to_numpy()
-    margins = float_column(rows, "mean_margin")
-    is_training = pc.equal(rows[PREFIX + "split"], "train").to_numpy()
+    margins = label_margins(rows)
     is_judged = (labels >= 0) & ~np.isnan(margins)
-    if (is_judged & ~is_training).any():
-        is_judged &= ~is_training
+    if (is_judged & is_held_out(rows)).any():
+        is_judged &= is_held_out(rows)
     # Weights can help only a group that has training rows.
     searched = {
-        column: (groups[is_judged], sorted(set(groups[is_training])))
+        column: (groups[is_judged], sorted(set(groups[is_training(rows)])))
         for column, groups in _group_columns(rows, label_names)
     }
     labels = labels[is_judged]
@@ -142,7 +141,7 @@ def describe_weak_groups(groups: list[WeakGroup]) -> list[str]:
 def ranking_strata(rows: pa.Table, column: str) -> np.ndarray:
     """Return the stratum that each row is ranked within: its subgroup by that column, or else its class."""
     labels = rows["label"].fill_null(-1).to_numpy()
-    margins = float_column(rows, "mean_margin")
+    margins = label_margins(rows)
     is_judged = (labels >= 0) & ~np.isnan(margins)
     groups = group_names(rows[column].to_pylist())
     group_ids = subgroup_ids(groups, None)

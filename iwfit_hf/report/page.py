@@ -1,69 +1,77 @@
 """Renders the report's HTML page. It shows a fixed number of rows, however long the table is."""
 
+import io
+from collections.abc import Callable
+from functools import partial
+from numbers import Real
+from typing import TYPE_CHECKING
+
 import jinja2
-import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from ..data.problems import MULTI_LABEL, PROBLEM_DESCRIPTIONS, SINGLE_LABEL
-from ..history.history import LossHistory
-from .charts import MAX_POINTS, Chart, Series, lay_out_chart
-from .correction_files import IDENTITY_COLUMNS, SHOWN_CHARACTERS
-from .groups import WeakGroup
+from ..history.history import BLUE, ORANGE, LossHistory
+from ..weighting.groups import group_names
+from .corrections import IDENTITY_COLUMNS, SHOWN_CHARACTERS
 from .saved_rows import run_id
-from .sections import SECTIONS, Section
+from .table import is_held_out
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from .writing import Report
 
 MAX_ROWS = 1000
 MAX_CLASSES = 50
 MAX_MATRIX_CLASSES = 15
-BLUE = "#2563b8"
-ORANGE = "#d9650d"
 GREY = "#7b8494"
 GREEN = "#1d8560"
 _SHOWN_COLUMNS = (*IDENTITY_COLUMNS, "label", "suggestion", "marked_text", "prompt", "reviewed")
 
 
-def _log_series(log_history: list[dict], key: str, name: str, colour: str) -> Series:
-    entries = [entry for entry in log_history if isinstance(entry.get(key), int | float)]
-    return Series(name, [entry.get("epoch", 0) for entry in entries], [entry[key] for entry in entries], colour)
+def _plot_log(title: str, log_history: list[dict], lines: dict[str, tuple[str, str]], ax: "Axes") -> None:
+    """Draw a line for each of the log's keys in `lines`, which gives its name and colour."""
+    for key, (name, colour) in lines.items():
+        points = [(entry.get("epoch", 0), entry[key]) for entry in log_history if isinstance(entry.get(key), Real)]
+        if points:
+            ax.plot(*zip(*points), color=colour, marker="." if len(points) < 30 else "", label=name)
+    ax.set(title=title, xlabel="epoch")
+    if ax.lines:
+        ax.legend()
 
 
-def _weight_series(history: LossHistory) -> list[Series]:
-    quantiles = history.weight_quantiles()
-    epochs = list(quantiles)
-    lowest, low, median, high, highest = np.reshape(list(quantiles.values()), (-1, 5)).T
-    return [
-        Series("middle 90%", epochs + epochs[::-1], [*lowest, *highest[::-1]], "#cddcf3", "band"),
-        Series("middle half", epochs + epochs[::-1], [*low, *high[::-1]], "#8fb1e3", "band"),
-        Series("median", epochs, median, BLUE),
-    ]
+def _svg(plot: Callable[["Axes"], object]) -> str | None:
+    """Return the chart as an element of the page, or None if there is nothing to draw."""
+    import matplotlib  # here, since it takes long to import and training does not need it
+    from matplotlib.figure import Figure
+
+    style = {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+    with matplotlib.rc_context(style), io.StringIO() as file:
+        figure = Figure(figsize=(3.6, 2.8), layout="constrained")
+        ax = figure.subplots()
+        plot(ax)
+        if not ax.has_data():
+            return None
+        figure.savefig(file, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+        return "<svg" + file.getvalue().partition("<svg")[2]
 
 
-def _data_map_series(rows: pd.DataFrame) -> list[Series]:
-    kinds = [("row", rows, BLUE)]
-    if "disputed" in rows:
-        kinds = [("label preferred", rows[~rows.disputed], BLUE), ("another preferred", rows[rows.disputed], ORANGE)]
-    return [Series(name, part.loss_std, part.mean_loss, colour, "dots") for name, part, colour in kinds]
-
-
-def _charts(train: pd.DataFrame, history: LossHistory) -> dict[str, Chart]:
+def _charts(history: LossHistory) -> dict[str, str]:
     log = history.notes.log_history
-    losses = [
-        _log_series(log, "loss", "training, weighted", GREY),
-        _log_series(log, "plain_loss", "training, plain", BLUE),
-        _log_series(log, "eval_loss", "validation", ORANGE),
-    ]
+    losses = {
+        "loss": ("training, weighted", GREY),
+        "plain_loss": ("training, plain", BLUE),
+        "eval_loss": ("validation", ORANGE),
+    }
     eval_keys = dict.fromkeys(key for entry in log for key in entry if key.startswith("eval_"))
     metrics = [key for key in eval_keys if not key.endswith(("loss", "time", "second"))]
-    colours = (ORANGE, BLUE, GREEN, GREY)
-    scores = [_log_series(log, key, key.removeprefix("eval_"), colour) for key, colour in zip(metrics, colours)]
-    sample = train.sample(min(len(train), MAX_POINTS), random_state=0)
-    map_title = f"Data map of {len(sample):,} rows"
+    scores = {key: (key.removeprefix("eval_"), colour) for key, colour in zip(metrics, (ORANGE, BLUE, GREEN, GREY))}
     charts = {
-        "loss": lay_out_chart("Loss", "epoch", "loss", losses),
-        "scores": lay_out_chart("Validation scores", "epoch", "score", scores),
-        "weights": lay_out_chart("Weights", "epoch", "weight", _weight_series(history)),
-        "map": lay_out_chart(map_title, "spread of the loss", "mean loss", _data_map_series(sample)),
+        "loss": _svg(partial(_plot_log, "Loss", log, losses)),
+        "scores": _svg(partial(_plot_log, "Validation scores", log, scores)),
+        "weights": _svg(history.plot_weights),
+        "map": _svg(history.plot_data_map),
     }
     return {name: chart for name, chart in charts.items() if chart}
 
@@ -92,17 +100,46 @@ def _format_rows(table: pa.Table, indices: pd.Index) -> list[dict]:
     return rows
 
 
-def count_worth_a_look(table: pa.Table) -> dict[str, int]:
-    """Count the marked rows of each split, if the task has such a mark."""
-    if "likely_wrong" not in table.column_names[: table.column_names.index("correction")]:
-        return {}
-    marks = table.select(["split", "likely_wrong"]).to_pandas()
-    return marks.groupby("split", sort=False).likely_wrong.sum().to_dict()
+def _storage_key(table: pa.Table, history: LossHistory) -> str:
+    """Return the name under which the browser keeps decisions. Runs on different rows can have equal losses."""
+    names = [name for name in (*IDENTITY_COLUMNS, "label") if name in table.column_names]
+    cells = table.select([name for name in names if not pa.types.is_nested(table[name].type)]).to_pandas()
+    return f"{run_id(history)}-{pd.util.hash_pandas_object(cells, index=False).to_numpy().sum()}"
+
+
+def _suspects(report: "Report", frame: pd.DataFrame) -> list[dict]:
+    """Return the top rows. Splits' scores are on different scales, so they merge by rank, the marked rows first."""
+    depth = (frame.error_rank - 0.5) / frame.groupby("split").error_rank.transform("max")
+    if report.worth_a_look:
+        depth -= frame.error_rank <= frame.split.map(report.worth_a_look).astype(int)
+    indices = depth.nsmallest(MAX_ROWS).index
+    suspects = _format_rows(report.table, indices)
+    if report.group_column:
+        groups = group_names(report.rows[report.group_column].take(indices.to_numpy()).to_pylist())
+        return [row | {"group": str(group)} for row, group in zip(suspects, groups)]
+    return suspects
+
+
+def _review(report: "Report", suspects: list[dict]) -> dict[str, object]:
+    """Return what review.js reads."""
+    table = report.table
+    kind = report.section.label_kind
+    if kind and pa.types.is_nested(table["label"].type):  # several scores a row
+        kind = None
+    return {
+        "key": _storage_key(table, report.history),
+        "run": run_id(report.history),
+        "labelKind": kind,
+        "labels": report.history.notes.labels if kind in ("class", "classes") else [],
+        "range": list(map(_format_cell, pc.min_max(table["label"]).as_py().values())) if kind == "score" else None,
+        "columns": [name for name in _SHOWN_COLUMNS if name in table.column_names],
+        "rows": [{name: row.get(name) for name in (*_SHOWN_COLUMNS, "group", "table_place")} for row in suspects],
+    }
 
 
 def _class_tables(frame: pd.DataFrame, train: pd.DataFrame, label_names: list[str]) -> dict[str, object]:
     """Return the template's values for the table of classes and that of confusions."""
-    held_out = frame[frame.split != "train"]
+    held_out = frame[frame.held_out]
     trained = set(train.label)
     classes = [name for name in dict.fromkeys([*label_names, *sorted(trained)]) if name in trained]
     summary = train.groupby("label").agg(
@@ -115,7 +152,7 @@ def _class_tables(frame: pd.DataFrame, train: pd.DataFrame, label_names: list[st
     worst_first = summary.loc[classes].sort_values(["recall", "disputed"], ascending=[True, False])
 
     judged = held_out if len(held_out) else train
-    description = "validation and test rows, by the final model" if len(held_out) else "training rows, over the epochs"
+    description = "rows that the model did not train on" if len(held_out) else "training rows, over the epochs"
     counts = judged.groupby(["label", "preferred_label"]).size()
     columns = list(dict.fromkeys([*classes, *judged.preferred_label.unique()]))[: 2 * MAX_MATRIX_CLASSES]
     matrix = []
@@ -133,55 +170,34 @@ def _class_tables(frame: pd.DataFrame, train: pd.DataFrame, label_names: list[st
     }
 
 
-def render(
-    table: pa.Table,
-    history: LossHistory,
-    section: Section,
-    title: str,
-    table_name: str,
-    corrections: list[str] | None,
-    weak_groups: list[WeakGroup],
-) -> str:
-    """Return the page's HTML. `corrections` are the files that an `iwfit` job was given, or None for other runs."""
-    single_label = section is SECTIONS[SINGLE_LABEL]
-    labels = history.notes.labels
-    names = ["split", "mean_loss", "loss_std", "last_weight", "error_rank"]
-    if single_label:
-        names += ["label", "preferred_label"]
-    frame = table.select(names).to_pandas().dropna(subset=["error_rank"])
-    if single_label:
+def render(report: "Report", table_name: str) -> str:
+    """Return the page's HTML. It links to the table's file."""
+    table = report.table
+    notes = report.history.notes
+    has_classes = report.section.label_kind == "class"
+    frame = table.select(["split", "mean_loss", "last_weight", "error_rank"]).to_pandas()
+    frame["held_out"] = is_held_out(report.rows)
+    if has_classes:
+        frame[["label", "preferred_label"]] = table.select(["label", "preferred_label"]).to_pandas()
         frame["disputed"] = frame.label != frame.preferred_label
+    frame = frame.dropna(subset=["error_rank"])
     train = frame[frame.split == "train"]
-    # Scores with and without a history are on different scales, so splits merge by rank, the marked rows first.
-    depth = (frame.error_rank - 0.5) / frame.groupby("split").error_rank.transform("max")
-    marked = count_worth_a_look(table)
-    if marked:
-        depth -= frame.error_rank <= frame.split.map(marked).astype(int)
-    suspects = _format_rows(table, depth.nsmallest(MAX_ROWS).index)
-    problem = next((name for name in PROBLEM_DESCRIPTIONS if SECTIONS[name] is section), None)
+    suspects = _suspects(report, frame)
     content = {
-        "title": title,
+        "report": report,
+        "title": report.folder.resolve().name,
         "table_name": table_name,
-        "rule": history.notes.rule,
+        "notes": notes,
         "sizes": frame.groupby("split", sort=False).size().to_dict(),
-        "charts": _charts(train, history),
+        "out_of_fold": train.held_out.any(),
+        "charts": _charts(report.history),
         "heaviest": _format_rows(table, train.last_weight.dropna().nlargest(8).index),
         "lightest": _format_rows(table, train.last_weight.dropna().nsmallest(8).index),
-        "single_label": single_label,
-        "explanation": section.explanation,
-        "worth_a_look": marked,
-        "corrections": corrections,
-        "weak_groups": weak_groups[:MAX_CLASSES],
-        "group_column": history.notes.group_column,
+        "has_classes": has_classes,
+        "weak_groups": report.weak_groups[:MAX_CLASSES],
         "suspects": suspects,
-        "review": {
-            "run": run_id(history),
-            "problem": problem,
-            "labels": labels if problem in (SINGLE_LABEL, MULTI_LABEL) else [],
-            "columns": [name for name in _SHOWN_COLUMNS if name in table.column_names],
-            "rows": [{name: row[name] for name in (*_SHOWN_COLUMNS, "table_place")} for row in suspects],
-        },
-        **(_class_tables(frame, train, labels) if single_label else {}),
+        "review": _review(report, suspects),
+        **(_class_tables(frame, train, notes.labels) if has_classes else {}),
     }
     loader = jinja2.PackageLoader("iwfit_hf", "report")
     environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)

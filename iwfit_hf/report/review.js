@@ -1,18 +1,20 @@
-// Decisions on the page's rows. `review` has the run's id, the problem type, the labels and the rows.
+// Decisions on the page's rows. `review` is what `_review` in page.py returns.
 const byId = id => document.getElementById(id);
 const list = byId("list");
 const lines = [...list.querySelectorAll("tbody tr")];
-const filters = ["search", "split", "class", "hide-reviewed"].map(byId);
-const isMultiLabel = review.problem === "multi_label_classification";
-const EXPORTED = ["split", "id", "source_file", "source_row", "file", "text", "text_pair", "label"];
-const undoStack = [];
+const filters = ["search", "split", "class", "group", "hide-reviewed"].map(byId);
+const isMultiLabel = review.labelKind === "classes";
+const EXPORTED = ["split", "id", "own_id", "source_file", "source_row", "file", "text", "text_pair", "label"];
+const MAX_UNDO = 1000;
+let undoStack = []; // of a row's identity and its earlier correction
 let current = 0;
 
 // Storage. Each decision is an item of its own, under its row's identity, so that tabs cannot overwrite each other.
 // It holds the exported cells, so that it is exported even if a later page of this run lacks the row.
 
-const PREFIX = `iwfit:${review.run}:row:`;
-const VIEW = `iwfit:${review.run}:view`;
+const PREFIX = `iwfit:${review.key}:row:`;
+const VIEW = `iwfit:${review.key}:view`;
+const UNDO = `iwfit:${review.key}:undo`;
 const identity = row => JSON.stringify(row.source_row ? [row.source_file, row.source_row, row.file] : [row.split, row.id]);
 const identities = review.rows.map(identity);
 const unsaved = new Map(); // what the browser refused to store; null for a decision that was cleared
@@ -34,6 +36,7 @@ function loadDecisions() {
     for (const key of Object.keys(storage)) {
       if (key.startsWith(PREFIX)) decisions.set(key.slice(PREFIX.length), JSON.parse(storage.getItem(key)));
     }
+    undoStack = JSON.parse(storage.getItem(UNDO)) ?? undoStack;
   });
   for (const [key, record] of unsaved) record ? decisions.set(key, record) : decisions.delete(key);
   lines.forEach((_, n) => showDecision(n));
@@ -48,12 +51,23 @@ function setDecision(n, correction) {
   showDecision(n);
 }
 
-// Older pages stored all of a run's decisions in one item, by each row's place in the table.
+// Older pages stored decisions under the run's losses alone: by each row's place in the table, or with its cells.
 function migrateDecisions(storage) {
   const byPlace = JSON.parse(storage.getItem(`iwfit:${review.run}`)) ?? {};
-  review.rows.forEach((row, n) => row.table_place in byPlace && setDecision(n, byPlace[row.table_place]));
   storage.removeItem(`iwfit:${review.run}`);
+  review.rows.forEach((row, n) => {
+    const key = `iwfit:${review.run}:row:${identities[n]}`;
+    const record = JSON.parse(storage.getItem(key));
+    if (record?.text === row.text) {
+      setDecision(n, record.correction);
+      storage.removeItem(key);
+    } else if (row.table_place in byPlace) {
+      setDecision(n, byPlace[row.table_place]);
+    }
+  });
 }
+
+const saveUndoStack = () => withStorage(storage => storage.setItem(UNDO, JSON.stringify(undoStack.slice(-MAX_UNDO))));
 
 function saveView() {
   const values = filters.map(filter => (filter.type === "checkbox" ? filter.checked : filter.value));
@@ -76,8 +90,22 @@ const searched = review.rows.map(row =>
 
 function showDecision(n) {
   const output = lines[n].querySelector("output");
-  if (output.value !== (decisionOf(n) ?? "")) output.value = decisionOf(n) ?? "";
+  if (output.value === (decisionOf(n) ?? "")) return;
+  output.value = decisionOf(n) ?? "";
+  output.nextElementSibling.hidden = !decisionOf(n);
 }
+
+// A long text is cut at three lines, and has a button that opens it.
+const clipping = new ResizeObserver(entries => {
+  const changed = [...new Set(entries.map(entry => entry.target.closest("tr")))];
+  const isCut = line => [...line.querySelectorAll(".text div")].some(text => text.scrollHeight > text.clientHeight + 1);
+  for (const [line, cut] of changed.map(line => [line, isCut(line)])) {
+    const more = line.querySelector(".more");
+    const isOpen = line.classList.contains("open");
+    if (!isOpen) more.hidden = !cut;
+    more.textContent = isOpen ? "Show less" : "Show all";
+  }
+});
 
 function showCounts() {
   const shown = lines.filter(line => !line.hidden).length;
@@ -89,10 +117,12 @@ function applyFilters() {
   const words = byId("search").value.toLowerCase().split(/\s+/);
   const split = byId("split").value;
   const label = byId("class").value;
+  const group = byId("group").value;
   review.rows.forEach((row, n) => {
     const inClass = !label || (isMultiLabel ? row.label.split("; ") : [row.label]).includes(label);
     const isHidden = byId("hide-reviewed").checked && row.reviewed;
-    const matches = inClass && !isHidden && (!split || row.split === split) && words.every(word => searched[n].includes(word));
+    const inPart = (!split || row.split === split) && (!group || row.group === group);
+    const matches = inClass && inPart && !isHidden && words.every(word => searched[n].includes(word));
     if (lines[n].hidden === matches) lines[n].hidden = !matches;
   });
   select(lines[current].hidden ? Math.max(lines.findIndex(line => !line.hidden), 0) : current);
@@ -129,7 +159,7 @@ function nextUndecided() {
 }
 
 function isInSight(line) {
-  const top = Math.max(list.querySelector("th").getBoundingClientRect().bottom, 0);
+  const top = Math.max(list.querySelector("th").getBoundingClientRect().bottom, list.getBoundingClientRect().top, 0);
   const bottom = Math.min(list.getBoundingClientRect().bottom, innerHeight);
   const box = line.getBoundingClientRect();
   return !line.hidden && Math.min(box.bottom, bottom) - Math.max(box.top, top) > Math.min(box.height / 2, 40);
@@ -146,7 +176,8 @@ function followScroll() {
 // Deciding.
 
 function decide(n, correction) {
-  undoStack.push([n, decisionOf(n)]);
+  undoStack.push([identities[n], decisionOf(n)]);
+  saveUndoStack();
   clearLabelBox(n);
   setDecision(n, correction);
   showCounts();
@@ -154,21 +185,37 @@ function decide(n, correction) {
 
 function undo() {
   if (!undoStack.length) return;
-  const [n, before] = undoStack.pop();
-  setDecision(n, before);
+  const [row, before] = undoStack.pop();
+  const n = identities.indexOf(row);
+  saveUndoStack();
+  if (n >= 0) {
+    setDecision(n, before);
+    goTo(n);
+  }
   showCounts();
-  goTo(n);
 }
 
 const findLabel = typed => review.labels.find(label => label === typed) ?? review.labels.find(label => label.toLowerCase() === typed.toLowerCase());
 
-// The label as the model spells it, or undefined if it is none.
-function spelledLabel(typed) {
-  if (review.problem === "regression") return /^[+-]?(\d+\.?\d*|\.\d+)$/.test(typed) ? typed : undefined;
-  if (!isMultiLabel || findLabel(typed)) return findLabel(typed);
-  if (typed === "[]") return typed;
-  const parts = typed.split(";").map(part => findLabel(part.trim()));
-  return parts.every(Boolean) ? parts.join("; ") : undefined;
+// Reading a typed label gives either `label`, as the model spells it, or a `problem` and any `answers` to it.
+
+function readClasses(typed) {
+  if (findLabel(typed)) return { label: findLabel(typed) };
+  if (isMultiLabel && typed === "[]") return { label: typed };
+  const parts = isMultiLabel ? typed.split(";").map(part => part.trim()).filter(Boolean) : [typed];
+  const unknown = parts.length ? parts.find(part => !findLabel(part)) : typed;
+  if (unknown === undefined) return { label: parts.map(findLabel).join("; ") };
+  const answers = nearLabels(unknown).map(near => parts.map(part => (part === unknown ? near : part)).join("; "));
+  return { problem: `"${unknown}" is no label of this model.`, answers };
+}
+
+function readScore(typed, isConfirmed) {
+  const score = typed.replace(",", ".");
+  if (!/^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d\d?)?$/i.test(score)) return { problem: `"${typed}" is no number.`, answers: [] };
+  if (/^[+-]?[1-9]\d{0,2},\d{3}$/.test(typed)) return { problem: "The comma has two readings.", answers: [score, typed.replace(",", "")] };
+  const [low, high] = review.range;
+  if (isConfirmed || (+score >= +low && +score <= +high)) return { label: score };
+  return { problem: `The data's scores run from ${low} to ${high}.`, answers: [score] };
 }
 
 // Up to three labels that share the most pairs of letters with the typed text.
@@ -191,28 +238,23 @@ function clearLabelBox(n) {
   input.removeAttribute("aria-invalid");
 }
 
-// Saves what was typed and returns true, or marks it at its row.
-function takeTypedLabel(input) {
+// Saves what was typed and returns true, or asks about it at its row.
+function takeTypedLabel(input, isConfirmed = false) {
   const n = lineOf(input);
   const typed = input.value.trim();
   if (!typed) {
     clearLabelBox(n);
     return false;
   }
-  if (spelledLabel(typed) !== undefined) {
-    decide(n, spelledLabel(typed));
+  const read = review.labelKind === "score" ? readScore(typed, isConfirmed) : readClasses(typed);
+  if (!read.problem) {
+    decide(n, read.label);
     return true;
   }
-  const parts = isMultiLabel ? typed.split(";").map(part => part.trim()) : [typed];
-  const unknown = parts.find(part => !findLabel(part));
-  const near = nearLabels(unknown);
   const problem = Object.assign(document.createElement("div"), { className: "problem", role: "alert" });
-  problem.append(`Not saved: "${unknown}" is no ${review.labels.length ? "label of this model" : "number"}.`);
-  if (near.length) problem.append(" Did you mean ");
-  for (const label of near) {
-    const button = Object.assign(document.createElement("button"), { textContent: label });
-    button.dataset.typed = parts.map(part => (part === unknown ? label : part)).join("; ");
-    problem.append(button);
+  problem.append(`Not saved: ${read.problem}`);
+  if (read.answers.length) {
+    problem.append(" Did you mean ", ...read.answers.map(answer => Object.assign(document.createElement("button"), { textContent: answer })), "?");
   }
   lines[n].querySelector(".problem")?.remove();
   lines[n].querySelector(".decision").append(problem);
@@ -229,6 +271,7 @@ function csvCell(text) {
 function exportCorrections() {
   loadDecisions();
   const records = [...new Set([...identities, ...decisions.keys()])].map(key => decisions.get(key)).filter(Boolean);
+  byId("notice").textContent = records.length ? "" : "No row is decided yet, so the exported file changes nothing.";
   const names = [...EXPORTED.filter(name => review.columns.includes(name)), "correction"];
   const table = [names, ...records.map(record => names.map(name => record[name]))];
   const file = new Blob(["\ufeff", ...table.map(row => row.map(csvCell).join(",") + "\r\n")], { type: "text/csv" });
@@ -239,11 +282,12 @@ function exportCorrections() {
 
 const lineOf = element => lines.indexOf(element.closest("tr"));
 const choices = { k: () => "(keep)", d: () => "(drop)", x: () => undefined };
-if (review.problem) choices.s = n => review.rows[n].suggestion;
+if (review.labelKind) choices.s = n => review.rows[n].suggestion;
 const commands = { u: undo, n: nextUndecided, e: exportCorrections, "/": () => byId("search").focus() };
 const rowCommands = {
   ArrowDown: () => step(1),
   ArrowUp: () => step(-1),
+  o: () => lines[current].classList.toggle("open"),
   l: () => lines[current].querySelector("input")?.focus(),
 };
 for (const [key, choice] of Object.entries(choices)) {
@@ -264,8 +308,10 @@ document.onkeydown = event => {
       select(lineOf(target));
       if (takeTypedLabel(target)) step(1);
     }
-  } else if (target.matches("#search, select")) {
+  } else if (target.matches("#search")) {
     if (key === "Enter" || key === "Escape") goTo(current);
+  } else if (event.repeat && !key.startsWith("Arrow")) {
+    if (key in commands || key in rowCommands) event.preventDefault(); // A held key acts once.
   } else if (event.ctrlKey || event.metaKey || event.altKey) {
     if (key === "z" && !event.altKey) undo();
   } else if (key in commands) {
@@ -280,24 +326,30 @@ document.onkeydown = event => {
 const body = list.querySelector("tbody");
 // Leaving a label box can change its row's height, and move a button away in the middle of a click on it.
 // So a button takes the focus only once it has been clicked.
-body.onmousedown = event => event.target.matches("button") && event.preventDefault();
+body.addEventListener("mousedown", event => {
+  if (event.target.matches("button")) event.preventDefault();
+});
 body.onclick = event => {
   const { target } = event;
   const n = lineOf(target);
+  if (n < 0) return; // a drag from one row to another
   if (!target.matches("button")) {
     if (target.closest(".text")) lines[n].classList.add("open");
+  } else if (target.matches(".more")) {
+    lines[n].classList.toggle("open");
+    lines[n].focus({ preventScroll: true });
   } else if (event.detail > 1) {
     return; // the second half of a double click, which may land on another row
-  } else if (target.dataset.typed) {
+  } else if (target.closest(".problem")) {
     const input = lines[n].querySelector("input");
-    input.value = target.dataset.typed;
-    if (takeTypedLabel(input)) lines[n].focus({ preventScroll: true });
+    input.value = target.textContent;
+    if (takeTypedLabel(input, true)) lines[n].focus({ preventScroll: true });
   } else {
-    const top = target.getBoundingClientRect().top;
+    const top = lines[n].getBoundingClientRect().top;
     clearLabelBox(n);
-    target.focus({ preventScroll: true });
+    (target.value === "x" ? lines[n] : target).focus({ preventScroll: true });
     decide(n, choices[target.value](n));
-    list.scrollTop += target.getBoundingClientRect().top - top; // The button stays under the pointer.
+    list.scrollTop += lines[n].getBoundingClientRect().top - top; // The button stays under the pointer.
   }
 };
 body.addEventListener("focusin", event => select(lineOf(event.target)));
@@ -315,6 +367,7 @@ for (const filter of filters) {
   filter.oninput = () => {
     applyFilters();
     list.scrollTop = 0;
+    if (filter.matches("select")) lines[current].focus({ preventScroll: true }); // The next key is for the row.
   };
 }
 byId("undo").onclick = undo;
@@ -325,6 +378,10 @@ for (const label of review.labels) {
   byId("labels").append(new Option("", label));
   byId("class").append(new Option(label, label));
 }
+for (const group of [...new Set(review.rows.map(row => row.group))].sort()) {
+  byId("group").append(new Option(group, group));
+}
+list.querySelectorAll("tbody .text div").forEach(text => clipping.observe(text));
 history.scrollRestoration = "manual";
 withStorage(migrateDecisions);
 withStorage(loadView);

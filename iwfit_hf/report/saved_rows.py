@@ -4,24 +4,37 @@ import json
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import torch
+from transformers.trainer_utils import unwrap_peft_model
 
-from ..data.problems import MULTI_LABEL, REGRESSION, SINGLE_LABEL, dataset_problem_type, label_feature, label_names
+from ..data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, label_feature, label_names
+from ..data.options import normalize_name
 from ..data.tables import as_dataset, stack
+from ..evaluation.problems import Problem, problem_for
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
+from ..hub.upload import hide_private_files
 from ..utils.files import atomically
 from ..utils.messages import InputError, refuse_newer_format
-from .sections.base import PREFIX, Columns
+from .gathering import predict_columns
+from .sections import SECTIONS, RowDecoder
+from .table import LOGITS, PREFIX, Columns, is_held_out
 
-FORMAT_VERSION = 2  # Version 1 differs only in that `label` is always a class id, so it reads as it is.
+if TYPE_CHECKING:
+    from ..trainer import InstanceWeightedTrainer
+
+FORMAT_VERSION = 3
 ROWS_FILE = "rows.parquet"
-TEST_AS_GIVEN_FILE = "test_as_given.parquet"  # the test rows before corrections, if those changed any
+TEST_AS_GIVEN_FILE = "test_as_given.parquet"  # the scored rows before corrections, if those changed any
+CLUSTER = PREFIX + "cluster"  # Rows with one value, such as near copies, are not independent.
+BATCH_SIZE = 1000
 
 
 def run_id(history: LossHistory) -> str:
@@ -29,38 +42,97 @@ def run_id(history: LossHistory) -> str:
     return str(zlib.crc32(history.table.column("mean_loss").tobytes()))
 
 
-def _model_labels(split: datasets.Dataset, labels: pa.Array, label2id: Mapping[str, int]) -> pa.Array:
-    """Renumber the split's classes as the model numbers them."""
-    if dataset_problem_type(split) == REGRESSION:
-        return labels
-    ids = pa.array([label2id[label] for label in label_names(split)], pa.int64())
-    if dataset_problem_type(split) == SINGLE_LABEL:
-        return ids.take(labels)
-    return pa.ListArray.from_arrays(np.r_[0, np.cumsum(labels.value_lengths())], ids.take(labels.flatten()))
+def _class_ids(split: datasets.Dataset, problem: Problem) -> list[int]:
+    """Return the model's id for each of the split's classes."""
+    ids = {name: number for number, name in enumerate(problem.output_names)}
+    return [ids[name] for name in label_names(split)] if problem.has_classes else []
 
 
-def save_rows(
-    folder: Path,
-    history: LossHistory,
-    splits: datasets.DatasetDict,
-    label2id: Mapping[str, int],
-    scores: Mapping[str, Columns],
-    corrections: Sequence[str],
-    file_name: str = ROWS_FILE,
-) -> None:
-    """Save all splits in one file, with each split's `scores` under the final model."""
-    parts = []
-    for name, split in splits.items():
-        rows = split.with_format("arrow")[:].replace_schema_metadata()
-        labels = _model_labels(split, rows["label"].combine_chunks(), label2id)
-        rows = rows.set_column(rows.column_names.index("label"), "label", labels)
-        for column, values in {"split": pa.repeat(name, len(rows)), **scores[name]}.items():
-            if column != "label":
-                rows = rows.append_column(PREFIX + column, pa.array(values))
-        parts.append(rows)
+def _model_labels(labels: pa.Array, class_ids: list[int]) -> pa.Array:
+    """Renumber the classes as the model numbers them. Scores have no classes."""
+    ids = pa.array(class_ids, pa.int64())
+    if pa.types.is_nested(labels.type):
+        return pa.ListArray.from_arrays(np.r_[0, np.cumsum(labels.value_lengths())], ids.take(labels.flatten()))
+    return ids.take(labels) if class_ids else labels
+
+
+def _columns_from_logits(split: datasets.Dataset, logits: np.ndarray, problem: Problem) -> Columns:
+    section = SECTIONS[problem.name]
+    class_ids = _class_ids(split, problem)
+    labels = torch.from_numpy(np.array([problem.encode(label, class_ids) for label in split["label"][:]]))
+    outputs = torch.tensor(problem.calibrated_logits(logits))
+    batches = labels.split(BATCH_SIZE)
+    reduced = [section.reduce_outputs(*batch).numpy() for batch in zip(outputs.split(BATCH_SIZE), batches)]
+    return section.to_columns(reduced, [batch.numpy() for batch in batches], RowDecoder())
+
+
+def _with_ids(rows: pa.Table, id_column: str = "id") -> pa.Table:
+    """Give each row its value in the user's column of ids, or else its position within its split."""
+    own = next((name for name in rows.column_names if normalize_name(name) == normalize_name(id_column)), None)
+    splits = rows[PREFIX + "split"].to_pandas()
+    return rows.append_column(PREFIX + "id", rows[own] if own else pa.array(splits.groupby(splits).cumcount()))
+
+
+def _split_table(name: str, split: datasets.Dataset, columns: Columns, problem: Problem) -> pa.Table:
+    rows = split.with_format("arrow")[:].replace_schema_metadata()
+    labels = _model_labels(rows["label"].combine_chunks(), _class_ids(split, problem))
+    rows = rows.set_column(rows.column_names.index("label"), "label", labels)
+    if "prediction" in columns:
+        columns = columns | {"prediction": problem.decode_logits(np.asarray(columns["prediction"]))}
+    for column, values in {"split": pa.repeat(name, len(rows)), **columns}.items():
+        if column != "label":
+            rows = rows.append_column(PREFIX + column, pa.array(values))
+    return rows
+
+
+def _with_logits(rows: pa.Table, logits: np.ndarray, problem: Problem) -> pa.Table:
+    """Add the logits as the saved model would give them, which for scores is in the data's units."""
+    logits = problem.scale.centre + problem.scale.spread * logits.reshape(len(rows), -1).astype(float)
+    return rows.append_column(LOGITS, pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1]))
+
+
+def _write(rows: pa.Table, path: Path, history: LossHistory, corrections: Sequence[str]) -> None:
     metadata = {"format_version": str(FORMAT_VERSION), "run": run_id(history), "corrections": json.dumps(corrections)}
-    with atomically(folder / PRIVATE_FOLDER / file_name) as partial:
-        pq.write_table(stack(parts).replace_schema_metadata(metadata), partial, write_page_checksum=True)
+    with atomically(path) as partial:
+        pq.write_table(rows.replace_schema_metadata(metadata), partial, write_page_checksum=True)
+
+
+def save_job_rows(
+    trainer: "InstanceWeightedTrainer",
+    splits: Mapping[str, datasets.Dataset],
+    logits: Mapping[str, np.ndarray],
+    corrections: Sequence[str],
+    uncorrected: datasets.Dataset | None = None,
+) -> pa.Table | None:
+    """Save a job's rows with the final model's view of them. Call it in all processes; the main one gets the rows.
+
+    Args:
+        trainer: The job's trainer, after training and calibration.
+        splits: The rows, with the training rows first and in the trainer's order.
+        logits: The logits of each held-out split. Any for "train" and "uncorrected" are out-of-fold.
+        corrections: The files of corrections that the job was given.
+        uncorrected: The scored rows before corrections, if those changed any.
+    """
+    problem = problem_for(unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model)).config)
+    columns = {name: _columns_from_logits(splits[name], logits[name], problem) for name in splits if name in logits}
+    if "train" not in logits:
+        columns["train"] = predict_columns(trainer, trainer.train_dataset, SECTIONS[problem.name])
+    if not trainer.is_world_process_zero():
+        return None
+
+    folder = Path(trainer.args.output_dir)
+    hide_private_files(folder)
+    parts = {name: _split_table(name, split, columns[name], problem) for name, split in splits.items()}
+    if "train" in logits:
+        parts["train"] = _with_logits(parts["train"], logits["train"], problem)
+    rows = _with_ids(stack(list(parts.values())), trainer.weighting.id_column or "id")
+    _write(rows, folder / PRIVATE_FOLDER / ROWS_FILE, trainer.loss_history, corrections)
+    if uncorrected is not None:
+        as_given = _split_table("test", uncorrected, {}, problem)
+        if "uncorrected" in logits:
+            as_given = _with_logits(as_given, logits["uncorrected"], problem)
+        _write(as_given, folder / PRIVATE_FOLDER / TEST_AS_GIVEN_FILE, trainer.loss_history, [])
+    return rows
 
 
 def load_rows(folder: Path, history: LossHistory, file_name: str = ROWS_FILE) -> pa.Table | None:
@@ -69,12 +141,14 @@ def load_rows(folder: Path, history: LossHistory, file_name: str = ROWS_FILE) ->
     if not path.exists():
         return None
     try:
-        table = pq.read_table(path, page_checksum_verification=True)
-        version = int(table.schema.metadata[b"format_version"])
+        rows = pq.read_table(path, page_checksum_verification=True)
+        version = int(rows.schema.metadata[b"format_version"])
     except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is damaged ({error}). Delete it for a report without the texts.") from None
     refuse_newer_format(path, version, FORMAT_VERSION)
-    return table if table.schema.metadata[b"run"].decode() == run_id(history) else None
+    if rows.schema.metadata[b"run"].decode() != run_id(history):
+        return None
+    return _with_ids(rows) if version < 3 else rows  # Versions 1 and 2 lack the ids, and never have folds.
 
 
 def saved_corrections(rows: pa.Table) -> list[str]:
@@ -90,13 +164,34 @@ def saved_problem(rows: pa.Table) -> str:
 
 
 def saved_split(folder: Path, name: str, file_name: str = ROWS_FILE) -> datasets.Dataset | None:
-    """Return that split of the job in the folder, as it was after any corrections."""
+    """Return that split of the job in the folder, as it was after any corrections, and with `CLUSTER` if known.
+
+    With folds, the "test" rows are all that were scored, and their column `LOGITS` has the out-of-fold logits.
+    """
     if not (folder / PRIVATE_FOLDER / file_name).exists():
         return None
     history = LossHistory.load(folder)
     rows = load_rows(folder, history, file_name)
     if rows is None:
         return None
-    wanted = [column for column in rows.column_names if not column.startswith(PREFIX)]
-    rows = rows.filter(pc.equal(rows[PREFIX + "split"], name)).select(wanted).replace_schema_metadata()
-    return as_dataset(rows, label_feature(saved_problem(rows), history.notes.labels))
+    wanted = [column for column in rows.column_names if column == CLUSTER or not column.startswith(PREFIX)]
+    if name == "test" and LOGITS in rows.column_names:
+        rows = rows.filter(is_held_out(rows)).select([*wanted, LOGITS])
+    else:
+        rows = rows.filter(pc.equal(rows[PREFIX + "split"], name)).select(wanted)
+    return as_dataset(rows.replace_schema_metadata(), label_feature(saved_problem(rows), history.notes.labels))
+
+
+def save_rows(folder, history, splits, label2id, scores, corrections, file_name=ROWS_FILE):  # type: ignore
+    """Goes when job.py has moved to `save_job_rows`."""
+    parts = []
+    for name, split in splits.items():
+        rows = split.with_format("arrow")[:].replace_schema_metadata()
+        ids = [] if pa.types.is_floating(rows["label"].type) else [label2id[label] for label in label_names(split)]
+        labels = _model_labels(rows["label"].combine_chunks(), ids)
+        rows = rows.set_column(rows.column_names.index("label"), "label", labels)
+        for column, values in {"split": pa.repeat(name, len(rows)), **scores[name]}.items():
+            if column != "label":
+                rows = rows.append_column(PREFIX + column, pa.array(values))
+        parts.append(rows)
+    _write(_with_ids(stack(parts)), folder / PRIVATE_FOLDER / file_name, history, corrections)

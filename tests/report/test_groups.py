@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from iwfit_hf.report.groups import find_weak_groups, ranking_strata
-from iwfit_hf.report.sections.single_label import SingleLabelSection
+from iwfit_hf.report.groups import find_weak_groups
+from iwfit_hf.report.sections import SingleLabelSection
 
 NAMES = ["bad", "good"]
 
@@ -66,9 +66,8 @@ def test_a_column_that_shows_wrong_labels_is_no_neglected_group(values):
 def test_rare_rows_are_judged_within_their_group():
     labels, logits, source, is_rare = shortcut()
     rows = run_rows(labels, logits, source=source)
-    within_groups = rows.append_column("iwfit:stratum", pa.array(ranking_strata(rows, "source")))
     assert SingleLabelSection().label_columns(rows, NAMES)["likely_wrong"][is_rare].mean() > 0.8
-    assert SingleLabelSection().label_columns(within_groups, NAMES)["likely_wrong"][is_rare].mean() < 0.05
+    assert SingleLabelSection().label_columns(rows, NAMES, "source")["likely_wrong"][is_rare].mean() < 0.05
 
 
 def test_as_many_training_rows_are_marked_as_held_out_ones_although_the_model_memorized_them():

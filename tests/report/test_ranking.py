@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iwfit_hf import write_report
-from iwfit_hf.report import naive_bayes
-from iwfit_hf.report.sections.single_label import SingleLabelSection
+from iwfit_hf.report import ranking
+from iwfit_hf.report.sections import SingleLabelSection
 
 from tests.tiny import bert, fit, rows
 
@@ -41,17 +41,17 @@ def test_the_words_judge_each_row_without_itself(seed, classes, count):
     labels, teaching = rng.integers(classes, size=count), np.r_[True, rng.random(count - 1) < 0.8]
     texts = texts_for(np.where(rng.random(count) < 0.3, 0, labels), rng)
     expected = min(
-        (list(left_out_losses(texts, labels, teaching, classes, one)) for one in naive_bayes.INVERSE_TEMPERATURES),
+        (list(left_out_losses(texts, labels, teaching, classes, one)) for one in ranking.INVERSE_TEMPERATURES),
         key=sum,
     )
     table = pa.table({"text": [text.upper().replace(" ", ", ") + "!" for text in texts]})
-    assert naive_bayes.leave_one_out_losses(table, labels, teaching, classes)[0] == pytest.approx(expected, abs=1e-4)
+    assert ranking.leave_one_out_losses(table, labels, teaching, classes)[0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_words_that_say_nothing_are_not_heard():
     rng = np.random.default_rng(0)
     table, labels = pa.table({"text": texts_for(rng.integers(50, size=2000), rng)}), rng.integers(2, size=2000)
-    assert naive_bayes.leave_one_out_losses(table, labels, np.ones(2000, bool), 2)[0] == pytest.approx(math.log(2))
+    assert ranking.leave_one_out_losses(table, labels, np.ones(2000, bool), 2)[0] == pytest.approx(math.log(2))
 
 
 def test_scripts_without_spaces_have_words():
@@ -59,7 +59,7 @@ def test_scripts_without_spaces_have_words():
         pa.table({"text": ["汤好喝", "面好吃", "茶好香", "汤难喝", "面难吃", "茶难闻"]}),
         np.repeat([0, 1], 3),
     )
-    assert list(naive_bayes.leave_one_out_losses(table, labels, np.ones(6, bool), 2)[1]) == list(labels)
+    assert list(ranking.leave_one_out_losses(table, labels, np.ones(6, bool), 2)[1]) == list(labels)
 
 
 def judged(labels, losses, texts=None):

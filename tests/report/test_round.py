@@ -123,7 +123,7 @@ def test_an_id_column_finds_rows_in_any_order(tmp_path):
     table = report_table(fit(tmp_path, data=data, weighting=WeightingConfig(id_column="key")))
     table.loc[3, "correction"] = "(drop)"
     assert set(data["key"]) - set(apply_corrections(data.shuffle(0), table, id_column="key")["key"]) == {"row-é3"}
-    with pytest.raises(InputError, match="row-é0|row-é3.*its id_column"):
+    with pytest.raises(InputError, match="name their column as id_column"):
         apply_corrections(data, table)
 
 

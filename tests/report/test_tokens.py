@@ -10,7 +10,7 @@ from scipy import stats
 from torch.nn import functional as F
 
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, train_word_tokenizer, write_report
-from iwfit_hf.report.sections.tokens import TaggingSection
+from iwfit_hf.report.sections import TaggingSection
 
 from tests.step.test_tasks import llama
 from tests.tiny import bert, fit, pad, ragged, rows
