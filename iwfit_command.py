@@ -4,6 +4,7 @@ Importing any module of `iwfit_hf` first runs its `__init__.py`, which takes sec
 register them with transformers. A command imports what it needs itself, so this sets up the package without it.
 """
 
+import gc
 import sys
 from importlib.util import find_spec, module_from_spec
 
@@ -14,4 +15,8 @@ def main() -> None:
     sys.modules.setdefault("iwfit_hf", module_from_spec(spec))
     from iwfit_hf import cli
 
-    cli.main()
+    gc.set_threshold(20_000)  # At Python's 700, the garbage collector takes a quarter of the imports' time.
+    try:
+        cli.main()
+    finally:
+        gc.freeze()  # or it would go through all objects again on exit

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.labels import dataset_problem_type
 from ..evaluation.problems import problem_for
+from ..weighting.fixed import REVIEWED
 
 
 @dataclass(frozen=True)
@@ -18,9 +19,7 @@ class Labelled:
 
     splits: datasets.DatasetDict
     labels: list[str]  # the model's name for each of the data's classes
-    weighting_columns: dict[
-        str, str
-    ]  # the columns that weighting reads: from the name in `WeightingConfig` to that in `splits`
+    weighting_columns: dict[str, str]  # from each name in `WeightingConfig` to that in `splits`
 
     @property
     def problem(self) -> str:
@@ -39,8 +38,10 @@ def encode(data: Labelled, name: str, model: PreTrainedModel, tokenizer: PreTrai
     carried = {
         key: column
         for key, column in data.weighting_columns.items()
-        if name != "test" and column in split.column_names
+        if name in ("train", "validation") and column in split.column_names
     }
+    if name == "train":  # for the loss history, and for the trust in rows that a review has confirmed
+        carried |= {column: column for column in ("id", REVIEWED) if column in split.column_names} | carried
     problem = problem_for(model.config)
     class_ids = [model.config.label2id.get(label) for label in data.labels]
     columns = {"text", "text_pair", "label", *carried.values()}.intersection(split.column_names)
