@@ -6,8 +6,8 @@ history, and `compute_loss` weights its loss and hands that to `LossHistoryCallb
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Literal
@@ -177,11 +177,12 @@ class InstanceWeightedTrainer(Trainer):
         if self.announces_rule:
             say(describe_rule(self.weighting, self._default_rule_for))
             self.announces_rule = False
-        with self._run_cleanup:
+        on_train_begin = self._showing_settings()(self.callback_handler.on_train_begin)
+        with self._run_cleanup, replaced(self.callback_handler, on_train_begin=on_train_begin):
             output = super().train(self._resumed_from, trial, *args, **kwargs)
             assert self._run is not None
-            self._run.save(self._get_output_dir(trial), finished=True)
-        return output
+            self._run.save(self._get_output_dir(trial), self._total_loss_scalar, finished=True)
+        return output._replace(training_loss=output.metrics["train_loss"])
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader) -> tuple:
         # Every run comes through here with its final model: a second `train()`, a trial, a retry at a smaller batch.
@@ -327,6 +328,12 @@ class InstanceWeightedTrainer(Trainer):
                     losses.append(super().training_step(model, inputs, num_items_in_batch))
         return losses[0] if num_passes == 1 else losses[0] * num_passes
 
+    def compute_loss_context_manager(self) -> ExitStack:
+        stack = super().compute_loss_context_manager()
+        if self.args.n_gpu > 1 and self.accelerator.native_amp:
+            stack.enter_context(workarounds.autocast_in_replicas(self.model, self.accelerator))
+        return stack
+
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
     ) -> Any:
@@ -365,7 +372,18 @@ class InstanceWeightedTrainer(Trainer):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._run and "loss" in logs:
             logs.update(self._run.pop_statistics())
-        super().log(logs, start_time)
+        if self._run and "train_loss" in logs and self._run.earlier_loss_sum:  # Trainer's omits the earlier steps
+            logs["train_loss"] = (self._run.earlier_loss_sum + self._total_loss_scalar) / self.state.global_step
+        with self._showing_settings():  # a tracker starts here if evaluation comes first
+            super().log(logs, start_time)
+
+    @contextmanager
+    def _showing_settings(self) -> Iterator[None]:
+        """Add our settings to `args.to_dict()`, which TensorBoard, MLflow and W&B record as the run's parameters."""
+        settings = {f"weighting_{name}": value for name, value in self.weighting.to_dict().items()}
+        settings |= {f"finetuning_{name}": value for name, value in asdict(self.finetuning).items()}
+        with replaced(self.args, to_dict=partial(workarounds.extended_dict, self.args.to_dict, settings)):
+            yield
 
     # Learning rates
 
@@ -473,7 +491,7 @@ class InstanceWeightedTrainer(Trainer):
             Path(folder, checkpoints.STATE_FILE).unlink(missing_ok=True)
         # The history goes first, so that it is there before the checkpoint counts as complete or is pushed.
         if self._run:
-            self._run.save(folder)
+            self._run.save(folder, self._total_loss_scalar + self._tr_loss.item())
         elif self.args.should_save:
             self.loss_history.save(folder)
         with hub.filtered_uploads(self.args.output_dir, self.upload_only):

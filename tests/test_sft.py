@@ -18,6 +18,7 @@ from iwfit_hf import (
     InstanceWeightedSFTTrainer,
     InstanceWeightedTrainer,
     WeightingConfig,
+    report_table,
     write_report,
 )
 
@@ -249,3 +250,14 @@ if __name__ == "__main__":
         torch.save(actual, f"{sys.argv[1]}/runs.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+
+
+def test_merged_experts_are_resumed_and_ids_reach_the_report(tmp_path):
+    """`save_pretrained` splits Mixtral's experts, which the model holds as one tensor."""
+    data = examples().add_column("id", [f"row {n}" for n in range(16)])
+    options = {"save_strategy": "epoch", "epochs": 2, "packing": True, "max_length": 48}
+    whole = fit(tmp_path, data, "loss", model(tf.MixtralConfig), **options)
+    first = min(tmp_path.glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1]))
+    resumed = fit(tmp_path / "resumed", data, "loss", model(tf.MixtralConfig), resume=str(first), **options)
+    assert_same_run(resumed, whole)
+    assert list(report_table(resumed)["id"]) == list(data["id"])

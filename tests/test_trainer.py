@@ -107,6 +107,18 @@ def test_data_parallel_outputs_hold_no_auxiliary_loss(tmp_path):  # transformers
     assert_same_parameters(trainer, reference(bert(), rows(17), batch=5)[0])
 
 
+def test_data_parallel_runs_in_mixed_precision(tmp_path):
+    def dtypes(n_gpu):
+        trainer = make(tmp_path, bf16=True, weighting="loss", max_steps=1)
+        trainer.args._n_gpu = n_gpu
+        seen = []
+        trainer.model.classifier.register_forward_hook(lambda *call: seen.append(call[2].dtype))
+        trainer.train()
+        return seen[0], trainer.predict(rows(4)).predictions.dtype, seen[-1]
+
+    assert dtypes(2) == dtypes(0) == (torch.bfloat16, np.float32, torch.bfloat16)
+
+
 def lora():
     return get_peft_model(bert(), LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["query", "value"]))
 

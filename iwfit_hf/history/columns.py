@@ -76,7 +76,7 @@ def check_weights(weights: np.ndarray, ids: Sequence | pd.Index, source: str) ->
         )
 
 
-def _stored_columns(dataset: AnyDataset) -> list[str]:
+def stored_columns(dataset: AnyDataset) -> list[str]:
     """Return the names of the columns that can be read without running the user's code."""
     if isinstance(dataset, datasets.Dataset):
         return dataset.column_names
@@ -161,7 +161,7 @@ def find_id_column(dataset: AnyDataset, id_column: str | None = None, explain: b
 
     With `explain`, a warning says why an "id" column is passed over.
     """
-    if id_column or DEFAULT_ID_COLUMN not in _stored_columns(dataset):
+    if id_column or DEFAULT_ID_COLUMN not in stored_columns(dataset):
         return id_column
     try:
         read_id_column(dataset, DEFAULT_ID_COLUMN)
@@ -205,7 +205,7 @@ def check_stored_labels(dataset: AnyDataset, num_labels: int, ids: Sequence | pd
     """Run `check_labels` on the whole data set, if its labels can be read without running the user's code."""
     if has_transform(dataset):
         return
-    for name in {"label", "labels"}.intersection(_stored_columns(dataset)):
+    for name in {"label", "labels"}.intersection(stored_columns(dataset)):
         if isinstance(dataset, datasets.Dataset):
             labels = dataset.with_format("arrow", columns=[name])[:][name].to_numpy()
         else:
@@ -228,7 +228,7 @@ def read_labels(dataset: AnyDataset) -> tuple[str, Sequence]:
 
 def order_digest(dataset: AnyDataset) -> int | None:
     """Return a checksum of some rows' token ids, by which a reordering shows. It is None if none are stored."""
-    if "input_ids" not in _stored_columns(dataset):
+    if "input_ids" not in stored_columns(dataset):
         return None
     sample = _sample_positions(dataset)
     if isinstance(dataset, datasets.Dataset):

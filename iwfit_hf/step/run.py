@@ -129,6 +129,7 @@ class TrainingRun(TrainerCallback):
         self.techniques = list(self._build_techniques())
         self.passes_per_batch = 1 + sum(technique.extra_passes for technique in self.techniques)
         self.commit_step: Callable[[], None] | None = None  # set once all of a step's micro-batches are weighted
+        self.earlier_loss_sum = history.notes.loss_sum if checkpoint else 0.0  # None if the checkpoint lacks it
         self.steps_taken = 0  # since this run began or resumed
         self.can_weigh_from_labels = False  # whether `OptimizerStep.weigh_ahead` can do without a forward pass
 
@@ -280,11 +281,18 @@ class TrainingRun(TrainerCallback):
                 stack.enter_context(technique.for_evaluation())
             yield
 
-    def save(self, folder: str, finished: bool = False) -> None:
-        """Save the history, and for a checkpoint the techniques' state. `finished` is for the end of the run."""
+    def save(self, folder: str, loss_sum: float, finished: bool = False) -> None:
+        """Save the history, and for a checkpoint the techniques' state.
+
+        Args:
+            folder: A checkpoint, or the run's folder.
+            loss_sum: The sum of the steps' losses since the run began or resumed.
+            finished: Whether the run has ended.
+        """
         self.reads.flush()
         notes = self.history.notes
         notes.global_step = self.state.global_step
+        notes.loss_sum = None if self.earlier_loss_sum is None else self.earlier_loss_sum + loss_sum
         self.weigher.save_to(notes)
         if finished:
             if self.scorer.task:  # a resume from the last step has scored nothing

@@ -4,14 +4,16 @@ They are kept together, each with its reason, so that there is one file to check
 """
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 
 import torch
+from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from accelerate.utils import extract_model_from_parallel, parse_flag_from_env
+from accelerate.utils import convert_to_fp32, extract_model_from_parallel, parse_flag_from_env
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
@@ -127,6 +129,31 @@ def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
             groups[parameter.grad.device, parameter.grad.dtype].append(parameter.grad)
     for (device, dtype), gradients in groups.items():
         torch._foreach_mul_(gradients, factor.to(device, torch.promote_types(dtype, torch.float32)))
+
+
+def extended_dict(to_dict: Callable[[], dict], extra: dict) -> dict:
+    """Return `to_dict()` with further entries. Unlike a closure, a partial of this function can be pickled."""
+    return to_dict() | extra
+
+
+@contextmanager
+def autocast_in_replicas(model: nn.Module, accelerator: Accelerator) -> Iterator[None]:
+    """Run DataParallel's replicas in mixed precision, as Accelerate runs a model that it has prepared.
+
+    Trainer does not prepare such a model. An autocast around it would not do, since its threads fall back to fp16.
+    """
+    thread = threading.local()
+
+    def enter(*_: object) -> None:
+        thread.stack = ExitStack()
+        thread.stack.enter_context(accelerator.autocast())
+
+    def leave(module: nn.Module, args: tuple, outputs: object) -> object:
+        thread.stack.close()
+        return convert_to_fp32(outputs)
+
+    with model.register_forward_pre_hook(enter), model.register_forward_hook(leave, always_call=True):
+        yield
 
 
 def padding_position(model: nn.Module) -> int | None:
