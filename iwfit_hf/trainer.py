@@ -32,8 +32,7 @@ from .history.callback import LossHistoryCallback
 from .history.columns import AnyDataset
 from .history.history import LossHistory
 from .history.storage import RunNotes, read_notes
-from .hub import upload as hub
-from .hub.card import amended_card
+from .hub.upload import PublishingTrainer
 from .padding import packed_logits, skipping_padding
 from .step.optimizer_step import OptimizerStep, TrackedBatches
 from .step.run import TrainingRun
@@ -42,7 +41,7 @@ from .step.setup import TrainingSetup, refuse_other_libraries, refuse_unsupporte
 from .utils import workarounds
 from .utils.files import follow_umask, weight_files
 from .utils.messages import InputError, say
-from .utils.workarounds import replaced, tokenizer_of
+from .utils.workarounds import replaced
 from .weighting.config import (
     WeightingConfig,
     default_rule,
@@ -58,7 +57,7 @@ Batch = dict[str, Any]
 Summarize = Callable[[Tensor, Tensor], Tensor]  # from a batch's logits and labels to what the report keeps
 
 
-class InstanceWeightedTrainer(Trainer):
+class InstanceWeightedTrainer(PublishingTrainer):
     """A `Trainer` that weights each training row by its loss and by the history of that loss (Wang et al. 2019).
 
     It takes all of `Trainer`'s arguments, and two more.
@@ -78,7 +77,6 @@ class InstanceWeightedTrainer(Trainer):
 
     lr_scheduler: torch.optim.lr_scheduler.LRScheduler | None
     model_wrapped: nn.Module
-    upload_only: list[str] | None = None  # a job's patterns for what may go from output_dir to the Hub
     announces_rule = True  # whether the next `train()` prints the rule that it weights by
     _packed_rows: tagging.PackedRowIndex | None = None  # set where `train_dataset` no longer lists the user's rows
 
@@ -112,6 +110,7 @@ class InstanceWeightedTrainer(Trainer):
         self._run_cleanup = ExitStack()
         self._resumed_from: str | None = None
         self._latest_checkpoint: str | None = None
+        workarounds.add_extra_callbacks(self)
         job_setup = getattr(self.args, "iwfit_setup", None)  # jobs/job.py sets it, to add its callbacks
         if job_setup is not None:
             job_setup(self)
@@ -174,7 +173,7 @@ class InstanceWeightedTrainer(Trainer):
             self.weighting = resumed_config(self.weighting, is_named, read_notes(self._resumed_from))
         if self._setup.uses_ddp:
             workarounds.allow_ddp_after_evaluation(self)
-        if self.announces_rule:
+        if self.announces_rule and not workarounds.has_own_console(self.args):
             say(describe_rule(self.weighting, self._default_rule_for))
             self.announces_rule = False
         on_train_begin = self._showing_settings()(self.callback_handler.on_train_begin)
@@ -476,13 +475,10 @@ class InstanceWeightedTrainer(Trainer):
                 load_as_trainer()
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False, **kwargs: Any) -> None:
-        hub.keep_token_unsaved(self.args)
         with self._for_evaluation():
             super().save_model(output_dir, _internal_call, **kwargs)
         if self.args.should_save:
             follow_umask(weight_files(Path(output_dir or self.args.output_dir)))
-        if self.args.push_to_hub and self.args.should_save and output_dir and output_dir == self._latest_checkpoint:
-            hub.copy_model_code(output_dir, self.args.output_dir)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = os.path.join(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
@@ -494,30 +490,7 @@ class InstanceWeightedTrainer(Trainer):
             self._run.save(folder, self._total_loss_scalar + self._tr_loss.item())
         elif self.args.should_save:
             self.loss_history.save(folder)
-        with hub.filtered_uploads(self.args.output_dir, self.upload_only):
-            super()._save_checkpoint(model, trial)
-
-    # The Hub
-
-    def init_hf_repo(self, token: str | None = None, *, private: bool | None = None) -> None:
-        private = hub.wants_private(self.args.hub_private_repo if private is None else private, tokenizer_of(self))
-        with replaced(self.args, hub_private_repo=private):
-            super().init_hf_repo(token)
-        if self.is_world_process_zero():
-            hub.check_repo(self.hub_model_id, token or self.args.hub_token, private)
-
-    @wraps(Trainer.push_to_hub)
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        with hub.filtered_uploads(self.args.output_dir, self.upload_only):
-            commit = super().push_to_hub(*args, **kwargs)
-        if self.is_world_process_zero():
-            hub.print_upload_location(self.hub_model_id, kwargs.get("token") or self.args.hub_token)
-        return commit
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        if self.is_world_process_zero():
-            with amended_card(self, unwrap_peft_model(self._unwrapped_model), self.weighting, self.finetuning):
-                super().create_model_card(*args, **kwargs)
+        super()._save_checkpoint(model, trial)
 
 
 class InstanceWeightedSeq2SeqTrainer(InstanceWeightedTrainer, Seq2SeqTrainer):

@@ -18,8 +18,16 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, Trainer, TrainingArguments
+from transformers import (
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    PrinterCallback,
+    ProgressCallback,
+    Trainer,
+    TrainingArguments,
+)
 from transformers.integrations import deepspeed
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import PredictionOutput, has_length
 
@@ -63,6 +71,32 @@ def predict_with_step(trainer: Trainer, dataset: object, prediction_step: Callab
         replaced(trainer, prediction_step=prediction_step, compute_metrics=None, preprocess_logits_for_metrics=None),
     ):
         return Trainer.predict(trainer, dataset)  # a subclass's own may need more arguments, or generate
+
+
+class ExtraCallbacks(list):
+    """As `args.extra_callbacks`, these go to each trainer that is built with those arguments.
+
+    That leaves the argument `callbacks` to the user. They are pickled as an empty list, since Trainer saves `args`.
+    """
+
+    def __reduce__(self) -> tuple:
+        return list, ()
+
+
+def has_own_console(args: TrainingArguments) -> bool:
+    """Whether one of the `ExtraCallbacks` shows the progress of training, in place of Trainer's own callback."""
+    return any(isinstance(callback, ProgressCallback) for callback in getattr(args, "extra_callbacks", ()))
+
+
+def add_extra_callbacks(trainer: Trainer) -> None:
+    """Add those of the `ExtraCallbacks` that the trainer does not have yet."""
+    callbacks = trainer.callback_handler.callbacks
+    if has_own_console(trainer.args):
+        stock_consoles = (ProgressCallback, PrinterCallback, DEFAULT_PROGRESS_CALLBACK)  # the last is a notebook's
+        callbacks[:] = [callback for callback in callbacks if type(callback) not in stock_consoles]
+    for callback in getattr(trainer.args, "extra_callbacks", ()):
+        if not any(callback is present for present in callbacks):
+            trainer.add_callback(callback)
 
 
 def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:
