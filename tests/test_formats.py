@@ -70,6 +70,27 @@ def test_a_history_of_version_2():
     assert list(history.to_dataset()["visits"]) == [4] * 20
 
 
+def old_run(folder, kind, **options):
+    model = AutoModelForSequenceClassification.from_pretrained(V1.with_name("v3") / kind / "start")
+    labels = [0.5, 1.0, 1.5, 9.0, 0.0, 1.0] if kind == "scores" else [0, 0, 0, 0, 0, 1]
+    data = [row | {"labels": label} for row, label in zip(rows(6), labels)]
+    return fit(folder, model, data, batch=3, learning_rate=0.01, **options)
+
+
+@pytest.mark.parametrize("kind", ["scores", "skewed"])
+def test_a_checkpoint_of_the_papers_equations_goes_on_with_them_where_the_default_differs(kind, tmp_path):
+    unbroken = old_run(tmp_path / "unbroken", kind, weighting=WeightingConfig("soft_mixing", keep_class_shares=False))
+    for checkpoint in (V1.with_name("v3") / kind / "checkpoint-4", tmp_path / "checkpoint-6"):
+        assert_same_run(old_run(tmp_path, kind, resume=str(checkpoint), save_strategy="epoch"), unbroken)
+
+
+def test_a_history_of_version_3():
+    folder = V1.with_name("v4") / "history"
+    found = LossHistory.load(folder).to_dataset().to_dict()
+    expected = json.loads((folder / "expected.json").read_text(encoding="utf-8"))
+    assert {name: found[name] for name in expected} == expected
+
+
 def test_a_jobs_saved_rows(tmp_path):
     shutil.copytree(V1 / "job", tmp_path, dirs_exist_ok=True)
     write_report(tmp_path)

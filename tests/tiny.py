@@ -34,6 +34,10 @@ def rows(count=20, extra=False):
     return [row | {"key": f"row-é{n}", "w": n % 4 / 2} for n, row in enumerate(data)] if extra else data
 
 
+def multi_label_rows(count=20):
+    return [row | {"labels": [float(token % 4 == 0) for token in row["input_ids"][:3]]} for row in rows(count)]
+
+
 def ragged(count=20, longest=LENGTH):
     generator = torch.Generator().manual_seed(2)
     lengths = (1 + (longest - 1) * torch.rand(count, generator=generator) ** 2).round().int().tolist()
@@ -143,16 +147,25 @@ def penalty(model):
     return 0.1 * model.classifier.weight.square().sum()
 
 
+def relative_to_class(step, label, metric, visits):
+    """Divide the metric by the mean of itself and of its class's metrics in earlier steps, which decay."""
+    peers = [(0.9 ** (step - 1 - when), value) for when, other, value in visits if other == label and when < step]
+    usual = statistics.fmean([metric, *(value for _, value in peers)], [1, *(share for share, _ in peers)])
+    return min(metric / usual, 4) if usual else 0
+
+
 def reference(model, data, rule="soft_mixing", batch=8, epochs=4, row_losses=cross_entropy, **options):
     """Return the trained copy of the model, and each row's losses."""
     model, history, average = copy.deepcopy(model).train(), defaultdict(list), 1.0
     low, high = options.get("bounds", (0, math.inf))
     fixed = options.get("fixed", [1] * len(data))
     optimizer = torch.optim.SGD(options.get("groups", torch.nn.Module.parameters)(model), RATE)
+    earlier = []  # the step, the label and the metric of every visit
     for t in range(1, epochs + 1):
         beta = 1 - (t - 1) / (epochs - 1) if epochs > 1 else 1
         for start in range(0, len(data), batch):
             losses, targets = row_losses(model, data[start : start + batch])
+            step = (t - 1) * math.ceil(len(data) / batch) + start // batch
             metrics, r = [], []
             for i, (f, n) in enumerate(zip(losses.tolist(), targets), start):
                 spread = std(history[i])
@@ -164,6 +177,9 @@ def reference(model, data, rule="soft_mixing", batch=8, epochs=4, row_losses=cro
                     "soft_mixing": beta * f + (1 - beta) * spread,
                     "focal": (1 - math.exp(-f)) ** 2,
                 }[rule]
+                if options.get("keep_shares"):
+                    earlier.append((step, data[i]["labels"], metric))
+                    metric = relative_to_class(*earlier[-1], earlier)
                 epsilon = options.get("epsilon", 0 if rule == "focal" else average)
                 r.append(min(max(metric + epsilon, low), high) * fixed[i] * n)
                 if n:
@@ -172,8 +188,6 @@ def reference(model, data, rule="soft_mixing", batch=8, epochs=4, row_losses=cro
             average = max(0.9 * average + 0.1 * statistics.mean(metrics), 1e-6)
             optimizer.zero_grad()
             ((torch.tensor(r) * losses).sum() / (sum(r) or 1) + options.get("penalty", lambda _: 0)(model)).backward()
-            options.get("before_step", lambda *_: None)(
-                optimizer, (t - 1) * math.ceil(len(data) / batch) + start // batch
-            )
+            options.get("before_step", lambda *_: None)(optimizer, step)
             optimizer.step()
     return model, history

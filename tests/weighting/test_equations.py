@@ -1,8 +1,6 @@
 """The trainer against the equations, against stock Trainer, and against itself with the batch cut another way."""
 
 import math
-import subprocess
-import sys
 
 import datasets
 import numpy as np
@@ -14,6 +12,7 @@ from transformers import AutoModelForSequenceClassification, Trainer, TrainerCal
 from iwfit_hf import LossHistory, LossHistoryCallback, LSTMConfig, TextCNNConfig, WeightingConfig
 from iwfit_hf.weighting.rules import RULES, RuleSpec
 
+from tests.launching import python
 from tests.tiny import (
     assert_same_history,
     assert_same_parameters,
@@ -21,6 +20,7 @@ from tests.tiny import (
     bert,
     fit,
     make,
+    multi_label_rows,
     reference,
     rows,
     std,
@@ -124,6 +124,19 @@ def test_class_weights_equal_torchs_weighted_cross_entropy(form, tmp_path):  # t
     assert_same_parameters(ours, fit(tmp_path, cls=Trainer, compute_loss_func=weighted))
 
 
+@pytest.mark.parametrize("form", ["balanced", "mapping"])
+@pytest.mark.parametrize("cut", [{}, {"batch": 2, "accumulate": 4}])
+def test_multi_label_class_weights_equal_torchs_pos_weight(form, cut, tmp_path):
+    data = multi_label_rows()
+    positives = torch.tensor([row["labels"] for row in data]).sum(0)
+    weights = (len(data) - positives) / positives if form == "balanced" else torch.tensor([1, 5, 0.5])
+    loss = torch.nn.BCEWithLogitsLoss(pos_weight=weights)
+    config = WeightingConfig(class_weights=form if form == "balanced" else {"LABEL_1": 5, 2: 0.5})
+    ours = fit(tmp_path, data=datasets.Dataset.from_list(data), weighting=config, **cut)
+    stock = fit(tmp_path, data=data, cls=Trainer, compute_loss_func=lambda out, labels, **_: loss(out.logits, labels))
+    assert_same_parameters(ours, stock)
+
+
 def test_a_custom_rule_sees_the_inputs_of_the_built_in_ones(tmp_path):
     def blend(seen):
         assert (seen.visits == seen.epoch - 1).all()
@@ -180,4 +193,4 @@ def test_eval_loss_is_never_weighted(tmp_path):
 
 def test_importing_loads_neither_evaluate_nor_a_plotting_library():
     code = "import sys, iwfit_hf; print({'evaluate', 'matplotlib', 'openpyxl'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+    assert python("-c", code).strip() == "set()"

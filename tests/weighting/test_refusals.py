@@ -21,6 +21,8 @@ from tests.tiny import LENGTH, assert_same_parameters, bert, fit, make, rows
         ({"epsilon": -1}, "epsilon=-1 must be"),
         ({"focal_gamma": math.nan}, "focal_gamma=nan"),
         ({"burn_in_epochs": 1.5}, "whole number"),
+        ({"mixing_epochs": 1}, "whole number of at least 2"),
+        ({"keep_class_shares": "yes"}, "True, False or None"),
         ({"metric_bounds": (2, 1)}, "low <= high"),
         ({"class_weights": "auto"}, '"balanced"'),
         ({"class_weights": {"a": -1}}, "class 'a' -1"),

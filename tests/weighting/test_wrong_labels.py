@@ -17,7 +17,7 @@ from iwfit_hf.weighting.weigher import ClassBalance
 
 from tests.history.test_rows import Stream
 from tests.step.test_tasks import gpt2, task_rows
-from tests.tiny import RATE, assert_same_parameters, assert_same_run, bert, fit, make, rows
+from tests.tiny import RATE, assert_same_parameters, assert_same_run, bert, fit, make, relative_to_class, rows
 
 
 def plain_loop(robust, pull):
@@ -35,15 +35,13 @@ def plain_loop(robust, pull):
             label = row["labels"]
             margins[i].append(logits[label].item() - max(logits[k].item() for k in range(3) if k != label))
             trust = min(1, math.exp(statistics.mean(margins[i]))) ** [0, 0.5, 1, 1][step // 3]
-            peers = [(0.9 ** (step - 1 - when), value) for when, k, value in earlier if k == label and when < step]
-            usual = np.average([trust, *(value for _, value in peers)], weights=[1, *(share for share, _ in peers)])
             earlier.append((step, label, trust))
             target = F.one_hot(torch.tensor(label), 3).float()
             if predictions[i]:
                 sharpened = torch.stack(predictions[i]).mean(0) ** 2
                 target = target + pull * sharpened / sharpened.sum()
             predictions[i].append(logits.detach().softmax(0))
-            weight = min(trust / usual, 4) if robust else 1
+            weight = relative_to_class(step, label, trust, earlier) if robust else 1
             total = total + weight * F.cross_entropy(logits, target)
             weights = weights + weight
         optimizer.zero_grad()
@@ -75,7 +73,7 @@ def test_a_resume_is_exact(stream, tmp_path):
 @given(st.integers(0, 2**32 - 1), st.floats(1e-9, 1))
 def test_a_rare_class_keeps_its_share_however_badly_it_fits(seed, fit_of_the_rare):
     rng = np.random.default_rng(seed)
-    balance = ClassBalance(torch.zeros(2, 2).double())
+    balance = ClassBalance(torch.zeros(3, 2).double())
     sums = np.zeros(2)
     counts = np.zeros(2)
     for _ in range(150):
@@ -103,7 +101,7 @@ def test_wrong_labels_get_less_weight(tmp_path):
 
 @pytest.mark.parametrize("config", [WeightingConfig("noise_robust"), WeightingConfig("loss", prediction_pull=0.5)])
 def test_they_need_classes_and_a_history(config, tmp_path):
-    with pytest.raises(ValueError, match="needs one class a row"):
+    with pytest.raises(ValueError, match="needs a single-label task"):
         fit(tmp_path, gpt2(), task_rows("causal"), weighting=config)
     with pytest.raises(ValueError, match="id_column"):
         fit(tmp_path, data=Stream(rows()), weighting=config, max_steps=2)
