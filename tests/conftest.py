@@ -4,6 +4,7 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
+import gc
 from unittest import mock
 
 import pytest
@@ -19,6 +20,9 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     torch.manual_seed(0)
+    # Every train() collects garbage. Searching the libraries' objects each time would take longer than most tests do.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

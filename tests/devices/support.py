@@ -1,5 +1,6 @@
 """Runs many cases in one process, since starting torch takes longer than they do, and compares their outcomes."""
 
+import gc
 import os
 import traceback
 import warnings
@@ -18,6 +19,7 @@ def run_cases(cases, folder, result_name):
     warnings.filterwarnings("error", category=UserWarning, module="iwfit_hf")
     results = {}
     for name, case in cases.items():
+        gc.freeze()  # as in conftest.py
         with mock.patch.dict(os.environ):
             try:
                 results[name] = case(folder / name)
