@@ -1,15 +1,19 @@
-"""`iwfit train --target FILE` on 2,000 rows, beside what a user would do instead.
+"""`iwfit train --target FILE` on a few hundred or thousand rows, beside what a user would do instead.
 
-    python benchmarks/defaults.py DATA WORK PART:SET[:SEED] ...
+    python benchmarks/defaults.py DATA WORK PART:SET:ROWS[:SEED] ...
 
-PART is `peers`, `job`, `stock` (after `job` with that seed), `cnn`, or `time`, which is `job` followed by three stock
-epochs and needs a quiet machine. Each result is added to results/defaults.json as it comes.
+PART is `peers` or a key of `JOBS`. Each result is added to results/defaults.json as it comes. With the part `time`,
+the job runs in new processes, in float32, in bfloat16 and from the checkout of an earlier release that $EARLIER names.
 """
 
 import json
+import os
+import resource
+import shutil
+import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,131 +21,130 @@ import pandas as pd
 import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import recall_score
+from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_union
 from sklearn.svm import LinearSVC
-from transformers import AutoModel, AutoTokenizer, Trainer
+from transformers import AutoModel, AutoTokenizer
 
-from iwfit_hf import TransferJob
 from iwfit_hf.cli import main
 from iwfit_hf.jobs.default_model import ENGLISH
-from iwfit_hf.padding import skipping_padding
 
-from common import RESULTS, record
+from common import record
 
 SETS = {
     "banking77": "intents/banking77",
+    "clinc150": "intents/clinc150",
     "trec": "ulmfit/trec",
     "ag-news": "ulmfit/ag-news",
-    "noisy-ag": "noisy/noisy-ag",
+    "emotion": "tweets/emotion",
     "yelp": "reviews/yelp-2017",
+    "noisy-ag": "noisy/noisy-ag",
+}
+MAX_WORDS = 50  # Yelp's reviews are cut to this, for every method, to save machine time
+JOBS = {  # each part's file and flags
+    "job": ("rows.csv", "--folds 0"),
+    "uniform": ("rows.csv", "--folds 0 --rule uniform"),
+    "flipped": ("flipped.csv", "--folds 0"),
+    "flipped-uniform": ("flipped.csv", "--folds 0 --rule uniform"),
+    "full": ("rows.csv", "--folds 0 --freeze 0 --learning_rate 1e-4"),
+    "few": ("rows.csv", "--max_seq_length 32"),  # as SetFit in few_labels.py
 }
 
 
-def write_files(source: Path, folder: Path) -> None:
-    """The user's file, of 2,000 training rows, and up to 1,000 of the data set's test rows."""
+def write_files(source: Path, folder: Path, rows: int) -> None:
+    """Write the user's file, the same with a fifth of its labels flipped, and up to 1,000 of the set's test rows."""
     train, test = (pd.read_parquet(source / f"{name}.parquet")[["text", "label"]] for name in ("train", "test"))
-    train = train.drop_duplicates("text").sample(2000, random_state=0)
-    test = test[~test.text.isin(train.text)].sample(frac=1, random_state=0)[:1000]
+    train = train.drop_duplicates("text").sample(frac=1, random_state=0)
+    test = test[~test.text.isin(train.text)].sample(frac=1, random_state=0)
+    train, test = train[train.label != "oos"][:rows], test[test.label != "oos"][:1000]
+    if source.name.startswith("yelp"):
+        train, test = (part.assign(text=part.text.str.split().str[:MAX_WORDS].str.join(" ")) for part in (train, test))
+    rng, classes = np.random.default_rng(0), train.label.unique()
+    flipped = [rng.choice(classes[classes != label]) if rng.random() < 0.2 else label for label in train.label]
     folder.mkdir(parents=True)
     train.to_csv(folder / "rows.csv", index=False)
+    train.assign(label=flipped).to_csv(folder / "flipped.csv", index=False)
     test.to_csv(folder / "test.csv", index=False)
 
 
-def score(model: Path, folder: Path) -> dict:
-    main(["evaluate", str(model), str(folder / "test.csv"), "--output", str(model / "scores.json")])
-    found = json.loads((model / "scores.json").read_text())
-    return {name: found[name] for name in ("accuracy", "calibration_error", "samples")}
+def job(folder: Path, part: str, seed: str) -> dict:
+    file, flags = JOBS[part]
+    out = folder / f"{part}-{seed}"
+    began = time.process_time()
+    main(["train", "--target", str(folder / file), "--seed", seed, "--output_dir", str(out), *flags.split()])
+    seconds = time.process_time() - began
+    main(["predict", str(out), str(folder / "test.csv"), "--output", str(out / "predictions.csv")])
+    rows = pd.read_csv(out / "predictions.csv", dtype=str)
+    results = json.loads((out / "all_results.json").read_text())
+    shutil.rmtree(out)
+    recalls = recall_score(rows.label, rows.predicted_label, labels=rows.label.unique(), average=None)
+    return {
+        "accuracy": round((rows.label == rows.predicted_label).mean(), 4),
+        "lowest_recall": round(recalls.min(), 3),
+        "classes_never_found": int((recalls == 0).sum()),
+        "cpu_seconds": round(seconds, 1),
+        "trainings": results.get("folds", 0) + 1,
+        "peak_megabytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+    }
 
 
-def job(folder: Path, seed: str, *flags: str) -> dict:
-    out = folder / "-".join(["job", seed, *flags[1::2]])
-    began = time.perf_counter()
-    main(["train", "--target", str(folder / "rows.csv"), "--seed", seed, "--output_dir", str(out), *flags])
-    seconds = time.perf_counter() - began
-    found = json.loads((out / "all_results.json").read_text())
-    kept = {name: found[name] for name in ("best_epoch", "epochs_trained", "suspect_label_share")}
-    return score(out, folder) | kept | {"seconds": round(seconds)}
-
-
-def cnn(folder: Path, seed: str) -> dict:
-    flags = ["--model_name_or_path", "cnn"]
-    return {"default": job(folder, seed, *flags), "40 epochs": job(folder, seed, *flags, "--num_train_epochs", "40")}
-
-
-def stock_trainer(folder: Path, seed: str, epochs: float, rate: float) -> Trainer:
-    """With the job's rows, batch size and choice of the best epoch."""
-    flags = f"--seed {seed} --num_train_epochs {epochs} --learning_rate {rate} --model_name_or_path {ENGLISH}".split()
-    out = folder / f"stock-{seed}-{epochs:g}-{rate:g}"
-    started = TransferJob.from_command_line([*flags, "--target", str(folder / "rows.csv"), "--output_dir", str(out)])
-    return Trainer(**started.trainer_arguments())
-
-
-def stock(folder: Path, seed: str) -> dict:
-    """Padding is skipped to save machine time, which leaves the model as it is."""
-    epochs = json.loads((RESULTS / "defaults.json").read_text())[folder.name][f"job {seed}"]["epochs_trained"]
-    trainers = [stock_trainer(folder, seed, epochs, rate) for rate in (5e-5, 3e-4)]
-    for trainer in trainers:
-        with skipping_padding(trainer.model):
-            trainer.train()
-    best = max(trainers, key=lambda trainer: trainer.state.best_metric)
-    best.save_model()
-    return score(Path(best.args.output_dir), folder) | {"learning_rate": best.args.learning_rate}
-
-
-def stock_seconds(folder: Path, seed: str) -> float:
-    began = time.perf_counter()
-    stock_trainer(folder, seed, 3, 5e-5).train()
-    return round(time.perf_counter() - began)
+def wall_times(folder: Path) -> dict:
+    """Time whole commands, imports included."""
+    today = Path(__file__).parents[1]
+    runs = {"bf16": (today, ["--bf16_steps"]), "fp32": (today, ["--no_bf16_steps"])}
+    if "EARLIER" in os.environ:
+        runs["earlier"] = Path(os.environ["EARLIER"]), []
+    seconds = {}
+    for name, (checkout, flags) in runs.items():
+        command = [sys.executable, "-m", "iwfit_hf", "train", "--target", "rows.csv", "--output_dir", name, *flags]
+        began = time.perf_counter()
+        subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(checkout.resolve())}, check=True)
+        seconds[name] = round(time.perf_counter() - began, 1)
+        shutil.rmtree(folder / name)
+    return seconds
 
 
 @torch.no_grad()
-def embed(texts: list[str]) -> np.ndarray:
+def embed(texts: pd.Series) -> np.ndarray:
     """As sentence-transformers does for this model: the mean of up to 256 tokens' states, of length 1."""
     tokenizer, model = AutoTokenizer.from_pretrained(ENGLISH), AutoModel.from_pretrained(ENGLISH)
-    vectors = torch.empty(len(texts), model.config.hidden_size)
-    for rows in torch.tensor([len(text) for text in texts]).argsort().split(16):
-        batch = tokenizer([texts[n] for n in rows], padding=True, truncation=True, max_length=256, return_tensors="pt")
-        vectors[rows] = (model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
-    return torch.nn.functional.normalize(vectors).numpy()
+    vectors = np.empty((len(texts), model.config.hidden_size))
+    for rows in np.array_split(texts.str.len().to_numpy().argsort(), len(texts) // 16):
+        batch = tokenizer(list(texts.iloc[rows]), padding=True, truncation=True, max_length=256, return_tensors="pt")
+        vectors[rows] = (model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1).numpy()
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
 def peers(folder: Path) -> dict:
-    """Each trains on the job's training rows, with the penalty that is best on its validation rows."""
-    with tempfile.TemporaryDirectory() as out:
-        flags = ["--model_name_or_path", "cnn", "--target", str(folder / "rows.csv"), "--output_dir", out]
-        target = TransferJob.from_command_line(flags)._target
-    test = pd.read_csv(folder / "test.csv", dtype=str)
-    splits = [target.splits[name] for name in ("train", "validation")]
-    texts = [*(split["text"][:] for split in splits), list(test.text)]
-    labels = [*([target.labels[label] for label in split["label"]] for split in splits), test.label]
+    """Each trains on as many of the file's rows as the job does, with the penalty that is best on the others."""
+    rows, test = (pd.read_csv(folder / name, dtype=str) for name in ("rows.csv", "test.csv"))
+    may_hold_out = rows[rows.label.duplicated()]  # as in the job, each class keeps a training row
+    held_out = train_test_split(may_hold_out, test_size=len(rows) // 5, random_state=0)[1]
+    parts = [rows.drop(held_out.index), held_out, test]
 
-    def tested(models: list, features: list) -> dict:
-        fitted = [model.fit(features[0], labels[0]) for model in models]
-        best = max(fitted, key=lambda model: model.score(features[1], labels[1]))
-        return {"accuracy": best.score(features[2], labels[2]), "C": best.C}
+    def accuracy(models: list, featurize: Callable) -> float:
+        train, validation, new = ((featurize(part.text), part.label) for part in parts)
+        return round(max((model.fit(*train) for model in models), key=lambda m: m.score(*validation)).score(*new), 4)
 
     ngrams = make_union(
         TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True),
         TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), sublinear_tf=True),
-    ).fit(texts[0])
+    ).fit(parts[0].text)
     return {
-        "tfidf": tested([LinearSVC(C=C) for C in (0.1, 1)], [ngrams.transform(part) for part in texts]),
-        "frozen": tested([LogisticRegression(C=C, max_iter=1000) for C in (1, 10, 100)], list(map(embed, texts))),
+        "tfidf": accuracy([LinearSVC(C=C) for C in (0.1, 1)], ngrams.transform),
+        "frozen": accuracy([LogisticRegression(C=C, max_iter=1000) for C in (1, 10, 100)], embed),
     }
 
 
-def measure(data: Path, work: Path, part: str, name: str, seed: str = "") -> None:
-    folder = work / name
+def measure(data: Path, work: Path, part: str, name: str, rows: str, seed: str = "1") -> None:
+    folder = work / f"{name}-{rows}"
     if not folder.exists():
-        write_files(data / SETS[name], folder)
-    if part == "peers":
-        record("defaults", name, part, peers(folder))
-    elif part == "time":
-        ours = job(folder, seed)
-        record("defaults", name, f"job {seed}", ours)
-        record("defaults", name, part, {"job": ours["seconds"], "stock": stock_seconds(folder, seed)})
+        write_files(data / SETS[name], folder, int(rows))
+    if part in JOBS:
+        record("defaults", folder.name, f"{part} {seed}", job(folder, part, seed))
     else:
-        record("defaults", name, f"{part} {seed}", {"job": job, "stock": stock, "cnn": cnn}[part](folder, seed))
+        record("defaults", folder.name, part, {"peers": peers, "time": wall_times}[part](folder))
 
 
 if __name__ == "__main__":

@@ -1,37 +1,40 @@
-"""AG News from few labels: python benchmarks/few_labels.py AG_NEWS_FOLDER WORK [NAME_PREFIX ...]
+"""SetFit on the 150-row files of defaults.py, with the default job's encoder.
 
-Every run is scored at its last epoch, so that it uses no validation labels. Finished runs are not redone.
+    python benchmarks/defaults.py DATA WORK few:trec:150
+    python benchmarks/few_labels.py WORK/trec-150 ...
+
+It needs `pip install setfit`, best in an environment of its own. Results go to results/few_labels.json.
 """
 
-import json
 import sys
+import tempfile
+import time
 from pathlib import Path
 
-from iwfit_hf.cli import main
+import datasets
+import pandas as pd
+from setfit import SetFitModel, Trainer, TrainingArguments
 
-from common import save
+from common import record
 
-MINILM = "--model_name_or_path sentence-transformers/all-MiniLM-L6-v2 --learning_rate 2e-4"
-SHARED = "--max_seq_length 64 --max_predict_samples 1500 --max_eval_samples 40 --eval_strategy no --save_strategy no"
-SHARED += " --no_fit_head_first"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+MAX_LENGTH = 32  # as for the job in this comparison
 
 
-def runs() -> dict[str, str]:
-    found = {"cnn_all": "train --model_name_or_path cnn --num_train_epochs 6 --learning_rate 2e-3"}
-    found["cnn_all"] += " --rule uniform --lr_scheduler_type linear"
-    for labels, epochs in [(100, 10), (1000, 2)]:
-        few = f"{MINILM} --max_train_samples {labels} --num_train_epochs {epochs} --per_device_train_batch_size 16"
-        found[f"minilm_{labels}_plain"] = f"train {few} --rule uniform"
-        # MiniLM is published without the layer that predicts tokens, which stage two needs.
-        found[f"minilm_{labels}_ulmfit"] = f"ulmfit {few} --lm_epochs 0"
-    return found
+def setfit(folder: Path) -> dict:
+    """One epoch of 20 pairs of each kind for each row, as in the SetFit paper."""
+    train, test = (pd.read_csv(folder / name, dtype=str) for name in ("rows.csv", "test.csv"))
+    model = SetFitModel.from_pretrained(ENCODER)
+    model.model_body.max_seq_length = MAX_LENGTH
+    with tempfile.TemporaryDirectory() as out:
+        args = TrainingArguments(output_dir=out, num_iterations=20, save_strategy="no", report_to="none", seed=1)
+        trainer = Trainer(model=model, args=args, train_dataset=datasets.Dataset.from_dict(train.to_dict("list")))
+        began = time.process_time()
+        trainer.train()
+        seconds = time.process_time() - began
+    return {"accuracy": (test.label == list(model.predict(list(test.text)))).mean(), "cpu_seconds": round(seconds, 1)}
 
 
 if __name__ == "__main__":
-    data, work, *prefixes = sys.argv[1:]
-    paths = {name: Path(work, name, "all_results.json") for name in runs()}
-    for name, line in runs().items():
-        if name.startswith(tuple(prefixes) or "") and not paths[name].exists():
-            main([*line.split(), *SHARED.split(), "--target", data, "--output_dir", str(paths[name].parent)])
-        done = {one: json.loads(path.read_text()) for one, path in paths.items() if path.exists()}
-        save("few_labels", {one: found["test_accuracy"] for one, found in done.items()})
+    for folder in map(Path, sys.argv[1:]):
+        record("few_labels", folder.name, "setfit", setfit(folder))

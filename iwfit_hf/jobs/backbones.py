@@ -21,7 +21,7 @@ from transformers import (
     PreTrainedTokenizerBase,
     logging,
 )
-from transformers.utils import is_peft_available
+from transformers.utils import cached_file, is_peft_available
 
 from ..finetuning.config import is_word_model
 from ..finetuning.mean_pooling import freeze_mean_layer, reads_mean
@@ -30,6 +30,7 @@ from ..history.storage import PRIVATE_FOLDER
 from ..models import LSTMConfig, TextCNNConfig
 from ..utils.files import require_intact
 from ..utils.messages import InputError, listing
+from ..utils.workarounds import padding_position
 from .heads import OUTPUT_LAYER, Scale, rescale
 
 WORD_MODELS = {"lstm": LSTMConfig, "cnn": TextCNNConfig}
@@ -115,6 +116,16 @@ def is_classifier(config: PreTrainedConfig) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or [])
 
 
+def was_trained_by_mean(name: str) -> bool:
+    """Whether the model's sentence-transformers config says that it is read by the mean of its tokens."""
+    try:
+        pooling = json.loads(Path(cached_file(name, "1_Pooling/config.json") or "").read_bytes())
+    except OSError:
+        return False
+    old_style = [key for key, value in pooling.items() if key.startswith("pooling_mode_") and value]
+    return pooling.get("pooling_mode") in ("mean", ["mean"]) or old_style == ["pooling_mode_mean_tokens"]
+
+
 def load_classifier_config(name: str, trust_remote_code: bool) -> PreTrainedConfig:
     config = load_config(name, trust_remote_code)
     if not is_classifier(config):
@@ -143,20 +154,14 @@ def new_classifier(config: PreTrainedConfig, trust_remote_code: bool) -> PreTrai
         raise InputError(f"{config.name_or_path} cannot classify texts. Choose another model. {cause}") from error
 
 
-def _padding_position(model: PreTrainedModel) -> int | None:
-    """Return the position that a model such as RoBERTa gives to padding. The tokens' positions start after it."""
-    modules = [module for name, module in model.named_modules() if name.endswith(".position_embeddings")]
-    return getattr(modules[0], "padding_idx", None) if modules else None
-
-
 def _max_positions(config: PreTrainedConfig, trust_remote_code: bool) -> int:
     """Return the number of tokens that the model can read."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if not limit or limit < 0:  # XLNet has no limit, and says -1
         return 10**9
     with torch.device("meta"):
-        padding_position = _padding_position(new_classifier(copy.deepcopy(config), trust_remote_code))
-    return limit if padding_position is None else limit - padding_position - 1
+        position = padding_position(new_classifier(copy.deepcopy(config), trust_remote_code))
+    return limit if position is None else limit - position - 1
 
 
 def _split_special_pieces(tokenizer: PreTrainedTokenizerBase) -> None:
@@ -220,7 +225,7 @@ def load_model(auto_class: type[Any], name: str | Path, trust_remote_code: bool)
 
 def load_classifier(name: str | Path, tokenizer: PreTrainedTokenizerBase, trust_remote_code: bool) -> PreTrainedModel:
     model = load_model(AutoModelForSequenceClassification, name, trust_remote_code)
-    if _padding_position(model) is None:  # or else another id would shift the saved model's positions
+    if padding_position(model) is None:  # or else another id would shift the saved model's positions
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id  # a decoder finds a row's end by it
     if reads_mean(model.config):
         freeze_mean_layer(model)

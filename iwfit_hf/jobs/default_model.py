@@ -1,19 +1,34 @@
-"""Chooses the pre-trained encoder of a job that is given a target and no model."""
+"""The default job: which encoder it takes, how that is read, and how it is trained. docs/finetuning.md says why."""
 
+import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
+import torch
+from accelerate import PartialState
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..utils.messages import InputError, say
+from ..finetuning.mean_pooling import POOLERS, add_mean_layer, can_read_mean, reads_mean
+from ..finetuning.upper_layers import is_faster_in_bf16
+from ..utils.messages import InputError, listing, say
+from ..utils.workarounds import is_sharded
 from . import backbones
+from .backbones import Backbone
+from .settings import AUTO, Settings
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_UNKNOWN_SHARE = 0.3  # docs/results.md has the shares of several languages
 MAX_UNREADABLE_SHARE = 0.05
+LEARNING_RATE = 3e-4
+EPOCHS = 4
+MIN_STEPS = 50  # a small file gets more epochs
+MIN_ROWS_FOR_FULL_BATCHES = 1000  # a smaller file gets batches of 16, and so more steps for the same work
 
 
 def vocabulary_fit(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> tuple[float, float]:
@@ -56,3 +71,69 @@ def downloading(name: str) -> Iterator[None]:
             f"The default model, {name}, could not be downloaded. Check the connection to the Hub, or pass "
             f"--model_name_or_path cnn, which needs no download and is less accurate. The cause: {error.__cause__}"
         ) from error
+
+
+def is_default_encoder(name: str, config: PreTrainedConfig) -> bool:
+    """Whether the model is a default encoder, or was trained from one."""
+    return bool({name, getattr(config, "iwfit_base_model", None)} & {ENGLISH, MULTILINGUAL})
+
+
+def with_pooling(start: Backbone, name: str, pooling: str) -> Backbone:
+    """Make the model read its encoder as `--encoder_pooling` says. By default that is as it was trained to be read."""
+    config = start.model.config
+    if reads_mean(config):
+        if pooling == "first":
+            raise InputError(f"{name} was trained to read the mean of its tokens. Leave out --encoder_pooling.")
+        return start
+    if pooling == AUTO and can_read_mean(config) and not backbones.is_classifier(config):
+        pooling = "mean" if name in (ENGLISH, MULTILINGUAL) or backbones.was_trained_by_mean(name) else "first"
+    if pooling != "mean":
+        return start
+    if not can_read_mean(config):
+        raise InputError(f"--encoder_pooling mean is for encoders of the types {listing(POOLERS)}. Leave it out.")
+    add_mean_layer(start.model)
+    return replace(start, labels=[])  # an output layer that it had was trained on other features
+
+
+def uses_recipe(settings: Settings) -> bool:
+    """Whether the job gets `recipe`: it names no model, or goes on from an earlier job's that such an encoder made."""
+    job = settings.job
+    name = job.model_name_or_path
+    if job.encoder_pooling == "first" or name in backbones.WORD_MODELS:
+        return False
+    if name in (AUTO, ENGLISH, MULTILINGUAL):
+        return "model_name_or_path" not in settings.given
+    config = backbones.load_config(name, job.trust_remote_code)
+    return reads_mean(config) and is_default_encoder(name, config)
+
+
+def recipe(settings: Settings, config: PreTrainedConfig, num_rows: int) -> dict[str, Any]:
+    """Return the flags that train the upper half of the layers, from a fitted head, on a short schedule."""
+    batch_size = 32 if num_rows >= MIN_ROWS_FOR_FULL_BATCHES else 16
+    training = settings.with_defaults(per_device_train_batch_size=batch_size).training
+    rows_per_step = training["per_device_train_batch_size"] * training["gradient_accumulation_steps"]
+    steps_per_epoch = math.ceil(num_rows / rows_per_step / PartialState().num_processes)
+    flags = {
+        "fit_head_first": True,
+        "freeze": (config.num_hidden_layers - 1) // 2,  # the mean's layer does not count
+        "bf16_steps": _gains_from_bf16(settings),
+        "learning_rate": LEARNING_RATE,
+        "per_device_train_batch_size": batch_size,
+        "num_train_epochs": float(max(EPOCHS, math.ceil(MIN_STEPS / steps_per_epoch))),
+        "early_stopping_patience": 0,
+        "average_parameters": False,
+    }
+    if not settings.finetuning.slanted_triangular and "lr_scheduler_type" not in settings.given:
+        flags["warmup_steps"] = 0.1
+    return flags
+
+
+def _gains_from_bf16(settings: Settings) -> bool:
+    """Whether the user has left the precision open, and `bf16_steps` would apply and be faster."""
+    if settings.given & {"bf16", "fp16"} or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":
+        return False
+    state = PartialState()
+    uses_data_parallel = state.device.type == "cuda" and state.num_processes == 1 and torch.cuda.device_count() > 1
+    if uses_data_parallel or is_sharded(settings.training) or settings.training["torch_compile"]:
+        return False
+    return is_faster_in_bf16(state.device)

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data.labels import dataset_problem_type
 from ..evaluation.problems import problem_for
+from ..utils.messages import say
 from ..weighting.fixed import REVIEWED
 
 
@@ -30,6 +31,30 @@ def tokenize_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], pairs: 
     """Tokenize texts without padding. They are cut to `tokenizer.model_max_length`, as `pipeline` cuts them."""
     encoded = tokenizer(texts, pairs, truncation=True, return_attention_mask=False)
     return [{name: np.array(ids, np.int32) for name, ids in zip(encoded, row)} for row in zip(*encoded.values())]
+
+
+def count_cut_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], pairs: list[str] | None = None) -> int:
+    """Count the texts, or pairs of texts, that are longer than `tokenizer.model_max_length`."""
+    limit = tokenizer.model_max_length
+    rows = zip(texts, pairs) if pairs else zip(texts)
+    # A text has no more tokens than bytes, apart from the few that the tokenizer adds.
+    long_rows = [row for row in rows if len("".join(row).encode()) + 8 > limit]
+    if not long_rows:
+        return 0
+    encoded = tokenizer(*map(list, zip(*long_rows)), truncation=True, max_length=limit + 1)
+    return sum(len(ids) > limit for ids in encoded["input_ids"])
+
+
+def report_cuts(tokenizer: PreTrainedTokenizerBase, train: datasets.Dataset) -> float:
+    """Say how many training texts are longer than the model reads, if any are, and return their share."""
+    batches = train.select_columns(list({"text", "text_pair"}.intersection(train.column_names))).iter(1000)
+    count = sum(count_cut_texts(tokenizer, batch["text"], batch.get("text_pair")) for batch in batches)
+    if count:
+        say(
+            f"{count:,} of {len(train):,} training texts ({count / len(train):.0%}) are longer than the "
+            f"{tokenizer.model_max_length:,} tokens that the model reads, and are cut. See --max_seq_length."
+        )
+    return count / len(train)
 
 
 def encode(data: Labelled, name: str, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[dict]:

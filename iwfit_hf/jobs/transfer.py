@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from ..data.labels import dataset_problem_type, label_names, model_problem_type
+from ..data.labels import REGRESSION, SINGLE_LABEL, dataset_problem_type, label_names, model_problem_type
 from ..data.loading import load_text_data
 from ..data.repeats import text_keys
 from ..data.spelling import label_finder, label_key
@@ -17,16 +17,17 @@ from ..data.splits import complete_splits, sample
 from ..data.synthetic import write_sample
 from ..finetuning.config import FineTuningConfig, can_fit_head, is_word_model
 from ..finetuning.layer_groups import find_layer_groups, frozen
+from ..finetuning.mean_pooling import reads_mean
+from ..finetuning.upper_layers import stored_states
 from ..models.tokenizer import train_word_tokenizer, warn_of_unknown_tokens
 from ..models.vectors import load_word_vectors, vector_size
 from ..trainer import InstanceWeightedTrainer
 from ..utils.messages import say
-from ..utils.sharding import is_sharded
-from ..utils.workarounds import zero3_init_disabled
+from ..utils.workarounds import is_sharded, zero3_init_disabled
 from . import backbones, default_model, folder
 from .arguments import choose_metric, stage_arguments
 from .backbones import WORD_MODELS, Backbone
-from .encoding import Labelled, all_texts
+from .encoding import Labelled, all_texts, report_cuts
 from .flags import Flags, TransferSettings
 from .heads import needs_new_head, output_names, resolve_label_map
 from .job import Job
@@ -47,6 +48,7 @@ TRANSFORMER_DEFAULTS = {"learning_rate": 5e-5, "weight_decay": 0.01, "num_train_
 # These replace the epochs above wherever the job can keep its best epoch.
 WORD_MODEL_STOPPING = {"num_train_epochs": 50.0, "early_stopping_patience": 5}
 TRANSFORMER_STOPPING = {"num_train_epochs": 8.0, "early_stopping_patience": 2}
+MAX_WORDS = 4096  # a new word model reads this many tokens of a text
 
 
 def _may_stop_early(flags: Flags) -> bool:
@@ -144,12 +146,13 @@ def _new_word_model(job: TransferSettings, tokenizer: PreTrainedTokenizerBase) -
     return Backbone(model, tokenizer)
 
 
-def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
-    """Read the data and load the starting model. On a resume, a new model takes its vocabulary from `saved`."""
+def _starting_model(
+    settings: Settings, target: Target, source_splits: datasets.DatasetDict | None, saved: str | Path | None
+) -> tuple[Settings, Backbone]:
+    """Build or load the model, and return it with the settings that say which it is and how it is read."""
     name = settings.job.model_name_or_path
-    target, source_splits = _read_data(settings)
-    set_seed(settings.seed)
     if name in WORD_MODELS:
+        settings = settings.with_defaults(max_seq_length=MAX_WORDS)
         texts = chain.from_iterable(all_texts(splits["train"]) for splits in (source_splits, target.splits) if splits)
         tokenizer = backbones.load_saved_tokenizer(saved) if saved else train_word_tokenizer(texts)
         start = _new_word_model(settings.job, tokenizer)
@@ -162,6 +165,26 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
             start = _load_model(settings.job)
     else:
         start = _load_model(settings.job)
+    start = default_model.with_pooling(start, name, settings.job.encoder_pooling)
+    return settings.with_defaults(encoder_pooling="mean" if reads_mean(start.model.config) else "first"), start
+
+
+def _has_new_outputs(known: list[str], config: PreTrainedConfig, source: Source | None, target: Target) -> bool:
+    """Whether the target needs an output that neither the model, which knows `known`, nor the source has trained."""
+    if target.problem != REGRESSION:
+        return None in map(label_finder([*known, *(source.labels if source else [])]), target.labels)
+    if source:
+        return source.problem != REGRESSION
+    return needs_new_head(known, model_problem_type(config), target.labels, REGRESSION)
+
+
+def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
+    """Read the data and load the starting model. On a resume, a new model takes its vocabulary from `saved`."""
+    uses_recipe = default_model.uses_recipe(settings)
+    target, source_splits = _read_data(settings)
+    set_seed(settings.seed)
+    settings, start = _starting_model(settings, target, source_splits, saved)
+    name = settings.job.model_name_or_path
     config = start.model.config
 
     # From here on, the model's and the source's labels have the target's names.
@@ -173,28 +196,33 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     source_labels = [renames.get(label_key(label)) or find_in_target(label) or label for label in source_labels]
     start = replace(start, labels=model_labels, uses_adam=is_word_model(config) and "optim" not in settings.training)
     refuse_labels_without_training(target, [*model_labels, *source_labels])
-    warn_of_unknown_tokens(
-        start.tokenizer, all_texts(target.splits.get("test", target.splits["train"])), "the test rows"
-    )
+    scored_rows = target.splits.get("test", target.splits["train"])
+    warn_of_unknown_tokens(start.tokenizer, all_texts(scored_rows), "the test rows")
+
+    source = None
+    if source_splits:
+        problem = dataset_problem_type(source_splits["train"])
+        is_allowed = settings.with_defaults(fit_head_first=True).finetuning.fit_head_first
+        is_new = needs_new_head(model_labels, model_problem_type(config), source_labels, problem)
+        source = Source(source_splits, source_labels, {}, is_allowed and is_new and not is_word_model(config))
+
+    if uses_recipe:
+        settings = settings.with_defaults(**default_model.recipe(settings, config, len(target.splits["train"])))
+    else:
+        is_pretrained = source is not None or name not in WORD_MODELS
+        has_new_outputs = _has_new_outputs(model_labels, config, source, target)
+        settings = settings.with_defaults(fit_head_first=has_new_outputs and can_fit_head(config, is_pretrained))
+    # Trust would take the rows of a neglected group for wrong ones.
+    weighs_groups = target.weighting.group_column or target.weighting.weights_from
+    has_trust = target.problem == SINGLE_LABEL and settings.finetuning.fit_head_first and not weighs_groups
+    if has_trust and reads_mean(config) and default_model.is_default_encoder(name, config):
+        settings = settings.with_defaults(rule="noise_robust")
+        target = replace(target, weighting=replace(target.weighting, rule=settings.weighting.rule))
+
     finetuning = settings.finetuning
     with frozen(start.model, finetuning.freeze):
         if finetuning.layerwise_lr_decay or finetuning.gradual_unfreezing or finetuning.layer_groups:
             say(str(find_layer_groups(start.model, finetuning.layer_groups)))
-
-    source = None
-    has_new_head = needs_new_head(model_labels, model_problem_type(config), target.labels, target.problem)
-    if source_splits:
-        problem = dataset_problem_type(source_splits["train"])
-        has_new_head = has_new_head and needs_new_head(source_labels, problem, target.labels, target.problem)
-        may_fit_head = settings.with_defaults(fit_head_first=True).finetuning.fit_head_first and not is_word_model(
-            config
-        )
-        fit_head_first = may_fit_head and needs_new_head(
-            model_labels, model_problem_type(config), source_labels, problem
-        )
-        source = Source(source_splits, source_labels, {}, fit_head_first)
-    is_pretrained = source is not None or name not in WORD_MODELS
-    settings = settings.with_defaults(fit_head_first=has_new_head and can_fit_head(config, is_pretrained))
     return Prepared(settings, target, source, start)
 
 
@@ -244,12 +272,18 @@ class TransferJob(Job):
     _own_settings = TransferSettings
     _complete_flags = staticmethod(transfer_settings)
 
+    def __init__(self, flags: Flags) -> None:
+        super().__init__(flags)
+        self._results["cut_share"] = report_cuts(self.tokenizer, self._target.splits["train"])
+
     def _prepare(self) -> tuple[Target, Backbone]:
         saved = folder.latest_saved(self.args, "source")
         self._settings, target, self._source, start = prepare(self._settings, saved)
         self._seen = target.seen.after_training_on(text_keys(target.splits["train"]))
         if self._settings.job.word_vectors:
             self._stages.append("Started from pre-trained word vectors.")
+        if isinstance(self._settings.finetuning.freeze, int):
+            stored_states(start.model)  # now, so that the folds' copies of the model share them
         return target, start
 
     def pretrain(self) -> None:
@@ -264,6 +298,8 @@ class TransferJob(Job):
 
     def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
         results = super().finish(trainer, accuracy_before)
+        if isinstance(self.finetuning.freeze, int):
+            stored_states(self.model).clear()
         if self._settings.job.target is None:
             say("\nThe sample is synthetic, so these figures say nothing about real text. Pass --source and --target.")
         return results

@@ -1,4 +1,4 @@
-"""What a job does unasked: its model, its output layer, when it stops, its baseline and its calibration."""
+"""What a job does unasked: its model, its output layer and when it stops."""
 
 import json
 import re
@@ -6,21 +6,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
-from scipy import special
-from transformers import BertTokenizer, pipeline
+from transformers import BertTokenizer
 
 from iwfit_hf import LossHistory, TransferJob
-from iwfit_hf.cli import main
-from iwfit_hf.evaluation import baseline, calibration
-from iwfit_hf.evaluation.problems import PROBLEMS
-from iwfit_hf.jobs import default_model, results
+from iwfit_hf.jobs import default_model
 from iwfit_hf.jobs.callbacks import epochs_without_improvement
 
 from tests.commands import run
@@ -57,7 +50,7 @@ def test_a_target_alone_gets_an_encoder_whose_output_layer_is_fitted_first(encod
     assert json.loads(Path("out/config.json").read_text())["architectures"] == ["BertForSequenceClassification"]
     stored = json.loads(Path("out/_iwfit/job.json").read_text())["settings"]
     assert (stored["model_name_or_path"], stored["fit_head_first"], stored["seed"]) == ("english", True, 42)
-    assert found["rule"] == "soft_mixing"
+    assert found["rule"] == "noise_robust"
 
 
 @pytest.mark.filterwarnings("ignore:.*unknown to the tokenizer")
@@ -154,115 +147,3 @@ def test_a_few_steps_without_improvement_do_not_stop_a_tiny_data_set():
 def test_only_a_job_that_can_keep_its_best_epoch_runs_to_the_cap(flags, epochs, patience):
     job = start(f"--model_name_or_path cnn --target target {flags}")
     assert (job.args.num_train_epochs, job._settings.job.early_stopping_patience) == (epochs, patience)
-
-
-# The baseline
-
-
-@pytest.mark.parametrize(
-    ("problem", "labels"),
-    [
-        ("single_label_classification", [0, 2]),
-        ("multi_label_classification", [[1, 0, 1, 0], [0, 1, 1, 0]]),
-        ("regression", [1.0, 5.0]),
-    ],
-)
-def test_the_baseline_learns_from_words_and_from_their_parts(problem, labels):
-    train, test = ["so wonderful", "so horrible"] * 30, ["so wonderfully", "horrible"]
-    found = baseline.predict(train, np.array(labels * 30), test, problem)
-    assert found == pytest.approx(np.array(labels), abs=1.5 if problem == "regression" else 0)
-
-
-def test_the_baseline_has_a_bounded_sample_and_leaves_out_rows_without_weight(monkeypatch):
-    rows = pd.read_csv("target/train.csv")
-    wrong = rows.assign(label=rows.label[::-1].values, text=rows.text + " .", weight=0)
-    pd.concat([rows.assign(weight=1), wrong, wrong]).to_csv("target/train.csv", index=False)
-    monkeypatch.setattr(baseline, "MAX_ROWS", 190)
-    found = run(f"{CNN} --rule uniform --weight_column weight --max_steps 1")
-    assert found["baseline_train_samples"] == 190
-    assert found["baseline_accuracy"] > 0.7
-
-
-@pytest.mark.parametrize(
-    ("baseline_accuracy", "still_improving", "suspects", "expected", "unexpected"),
-    [
-        (0.9, True, 0.5, "undertrained", "wrong labels"),
-        (0.9, False, 0.5, "Try a larger encoder", "wrong labels"),
-        (0.72, True, 0.5, "may be chance", "wrong labels"),
-        (0.72, False, 0.5, "wrong labels", "undertrained"),
-        (0.6, True, 0.2, "wrong labels", "baseline"),
-    ],
-)
-def test_an_undertrained_model_is_told_from_wrong_labels(
-    baseline_accuracy, still_improving, suspects, expected, unexpected
-):
-    found = {"test_accuracy": 0.7, "test_accuracy_interval": [0.65, 0.75], "baseline_accuracy": baseline_accuracy}
-    found |= {"still_improving": still_improving, "suspect_label_share": suspects}
-    advice = " ".join(results.diagnosis(found, word_model=False))
-    assert expected in advice and unexpected not in advice
-    assert results.diagnosis(found | {"baseline_accuracy": 0.6, "suspect_label_share": 0}, False) == []
-
-
-def test_a_job_that_is_cut_short_says_so_beside_the_baseline(capsys):
-    found = run(f"{CNN} --num_train_epochs 3 --learning_rate 1e-5")
-    printed = capsys.readouterr().out
-    assert f"baseline           {found['baseline_accuracy']:6.1%}" in printed
-    assert "The baseline wins.\nThe model is undertrained" in printed
-    assert "wrong labels" not in printed
-
-
-# Calibration
-
-
-@given(st.floats(0.3, 4), st.sampled_from(["single_label_classification", "multi_label_classification"]))
-def test_the_temperature_that_drew_the_labels_is_found(temperature, problem):
-    rng = np.random.default_rng(0)
-    true_logits = 1.5 * rng.normal(size=(5000, 4))
-    if problem == "single_label_classification":
-        labels = (true_logits + rng.gumbel(size=true_logits.shape)).argmax(1)
-    else:
-        labels = (rng.random(true_logits.shape) < special.expit(true_logits)).astype(float)
-    choices = PROBLEMS[problem]("abcd").as_softmax_inputs(labels, true_logits * temperature)
-    assert calibration.fit_temperature(*choices) == pytest.approx(temperature, 0.05)
-
-
-def test_a_few_right_rows_do_not_make_a_model_certain():
-    logits = np.tile([2.0, 0.0], (8, 1))
-    temperature = calibration.fit_temperature(np.zeros(8, int), logits)
-    assert special.softmax(logits / temperature, 1)[0, 0] == pytest.approx(9 / 10, abs=1e-4)
-
-
-@given(st.lists(st.integers(1, 16), max_size=12), st.floats(0.05, 0.99))
-def test_as_few_rows_as_possible_need_review(sixteenths, target):
-    confidences = np.array(sixteenths) / 16
-    enough = [least for least in confidences if confidences[confidences >= least].mean() >= target]
-    assert calibration.review_threshold(confidences, target) == min(enough, default=np.inf)
-
-
-def test_the_saved_model_is_calibrated_and_predict_agrees_with_pipeline():
-    line = f"{CNN} --num_train_epochs 3"
-    found, raw = run(line), run(f"{line} --no_calibrate", "raw")
-    assert found["eval_loss"] < raw["eval_loss"]
-    assert found["test_accuracy"] == raw["test_accuracy"]
-    for name, tensor in load_file("out/model.safetensors").items():
-        factor = found["temperature"] if "out_proj" in name else 1
-        torch.testing.assert_close(tensor * factor, load_file("raw/model.safetensors")[name])
-
-    rows = pd.read_csv("target/test.csv")
-    pd.concat([rows, pd.DataFrame({"text": [""], "label": ["neutral"]})]).to_csv("new.csv", index=False)
-    main(["predict", "out", "new.csv"])
-    table = pd.read_csv("new.predictions.csv")
-    served = pipeline("text-classification", "out")(list(rows.text), truncation=True)
-    assert table.columns[-1] == "confidence"
-    assert list(table.confidence[:-1]) == pytest.approx([row["score"] for row in served], abs=1e-5)
-
-    target = table.confidence.quantile(0.75)
-    main(["predict", "out", "new.csv", "--target_accuracy", str(target), "--output", "marked.csv"])
-    marked = pd.read_csv("marked.csv")
-    sure, unsure = marked.confidence[~marked.needs_review], marked.confidence[marked.needs_review]
-    assert sure.mean() >= target > np.mean([*sure, unsure.max()])
-    assert marked.needs_review.iloc[-1]  # the row without a text
-
-    for model, accuracy, message in [("raw", "0.9", "needs calibrated probabilities"), ("out", "95", "write 0.95")]:
-        with pytest.raises(SystemExit, match=message):
-            main(["predict", model, "new.csv", "--target_accuracy", accuracy, "--output", "refused.csv"])

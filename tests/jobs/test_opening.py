@@ -7,9 +7,11 @@ import peft
 import pytest
 import torch
 import transformers as tf
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
-from iwfit_hf import TransferJob, train_word_tokenizer
+from iwfit_hf import AWDLSTMConfig, InstanceWeightedTrainer, TransferJob, train_word_tokenizer
 from iwfit_hf.cli import main
+from iwfit_hf.padding.architectures import ARCHITECTURES
 
 from tests.commands import run
 from tests.evaluation.test_evaluation import evaluate
@@ -18,6 +20,7 @@ from tests.tiny import bert, fit
 WORDS = [["cold", "late", "broken"], ["warm", "early", "sturdy"]]
 ROWS = pd.DataFrame([(f"parcel {n} came {WORDS[n % 2][n % 3]}", n % 2) for n in range(60)], columns=["text", "label"])
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+CLASSIFIERS = [kind for kind in ARCHITECTURES if kind in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES]
 TRAIN = "train --model_name_or_path base --target rows.csv --max_steps 2 --rule uniform"
 
 
@@ -99,3 +102,37 @@ def test_a_text_that_spells_the_end_token_stays_text(tokenizer):
     assert "</s>" in Path("rows.csv").read_text()
     run(TRAIN)
     assert tf.AutoTokenizer.from_pretrained("out")("late</s> early")["input_ids"].count(3) == 1
+
+
+def tiny_config(kind, vocab_size):
+    """Its pad id is not the tokenizer's, and it has every size under the name that some architecture gives it."""
+    sizes = SIZES | {"num_key_value_heads": 2, "head_dim": 8, "embedding_size": 16, "pooler_hidden_size": 16}
+    sizes |= {"hidden_dim": 16, "ffn_dim": 16, "word_embed_proj_dim": 16, "d_kv": 8, "d_ff": 16, "d_inner": 16}
+    ids = {"pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3, "cls_token_id": 2, "sep_token_id": 3}
+    if kind == "xlnet":
+        return tf.XLNetConfig(vocab_size=vocab_size, d_model=16, n_layer=1, n_head=2, d_inner=16, **ids)
+    ids |= {"decoder_start_token_id": 0}
+    return tf.AutoConfig.for_model(kind, vocab_size=vocab_size, initializer_range=0.3, **sizes, **ids)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Padding is not skipped")
+@pytest.mark.parametrize("kind", [*CLASSIFIERS, "t5", "xlnet", "lstm", "cnn", "iwfit_awd_lstm"])
+def test_the_saved_model_gives_the_trained_models_logits(kind, tokenizer):
+    name = kind if kind in ("lstm", "cnn") else "base"
+    if name == "base":
+        sizes = {"vocab_size": len(tokenizer), "embedding_size": 8, "hidden_size": 8}
+        config = AWDLSTMConfig(**sizes) if kind == "iwfit_awd_lstm" else tiny_config(kind, len(tokenizer))
+        tf.AutoModelForSequenceClassification.from_config(config).save_pretrained(name)
+        tokenizer.save_pretrained(name)
+    flags = "--target rows.csv --output_dir out --max_steps 1 --eval_strategy no --save_strategy no --use_cpu"
+    job = TransferJob.from_command_line(["--model_name_or_path", name, *flags.split()])
+    trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting="uniform")
+    trainer.train()
+    trainer.save_model()
+    reloaded = tf.AutoModelForSequenceClassification.from_pretrained("out")
+    texts = ["parcel 3 came cold", "late", "an unknown parcel came warm and early"]
+    inputs = [tf.AutoTokenizer.from_pretrained("out")(text, return_tensors="pt") for text in texts]
+    batch = trainer.data_collator([{"input_ids": job.tokenizer(text).input_ids} for text in texts])
+    served = torch.cat([reloaded(**row).logits for row in inputs])
+    torch.testing.assert_close(served, job.model.eval()(**batch).logits, atol=1e-4, rtol=1e-4)
