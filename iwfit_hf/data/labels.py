@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import datasets
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets.features.features import FeatureType
@@ -60,6 +61,20 @@ def label_names(split: datasets.Dataset) -> list[str]:
     """Return one name for each output that a model needs."""
     label = split.features["label"]
     return list(getattr(getattr(label, "feature", label), "names", ["score"]))
+
+
+def strata(split: datasets.Dataset) -> np.ndarray:
+    """Return each row's stratum: its class, its rarest label, or the quintile of its score."""
+    labels = split.with_format("arrow", columns=["label"])[:]["label"]
+    if dataset_problem_type(split) == SINGLE_LABEL:
+        return labels.to_numpy()
+    if dataset_problem_type(split) == REGRESSION:
+        return np.ceil(5 * pd.Series(labels.to_numpy()).rank(pct=True)).to_numpy(int)
+    ids = pc.list_flatten(labels).to_numpy()
+    rarity = np.bincount(ids).argsort(kind="stable").argsort()
+    rarest = np.full(len(labels), len(rarity))
+    np.minimum.at(rarest, pc.list_parent_indices(labels).to_numpy(), rarity[ids])
+    return rarest
 
 
 def as_score(cell: str) -> float | None:

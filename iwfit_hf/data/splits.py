@@ -1,4 +1,4 @@
-"""Cuts out missing splits, at random or by date, and draws samples."""
+"""Cuts out missing splits, at random or by date, and draws folds and samples."""
 
 import warnings
 from collections.abc import Mapping
@@ -6,89 +6,133 @@ from collections.abc import Mapping
 import datasets
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
 from ..utils.messages import InputError, listing, say
-from .labels import REGRESSION, SINGLE_LABEL, dataset_problem_type
+from .labels import strata
 from .options import require_column
-from .repeats import column_values, text_keys
+from .repeats import column_values, find_clusters, text_keys
 
+CLUSTER = "iwfit:cluster"  # the column with each row's cluster, as `find_clusters` numbers them
+FOLD = "iwfit:fold"  # the column with each row's fold
+NO_FOLD = -1  # for a row that is always trained on, and never scored
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT_ROWS = 10_000
+SPLIT_VERSION = 2  # A job that was started with version 1 must draw the same rows when it goes on.
 
 
-def _strata(split: datasets.Dataset) -> np.ndarray:
-    """Return each row's stratum: its class, its rarest label, or the quintile of its score."""
-    labels = split.with_format("arrow", columns=["label"])[:]["label"]
-    if dataset_problem_type(split) == SINGLE_LABEL:
-        return labels.to_numpy()
-    if dataset_problem_type(split) == REGRESSION:
-        return np.ceil(5 * pd.Series(labels.to_numpy()).rank(pct=True)).to_numpy(int)
-    ids = pc.list_flatten(labels).to_numpy()
-    rarity = np.bincount(ids).argsort(kind="stable").argsort()
-    rarest = np.full(len(labels), len(rarity))
-    np.minimum.at(rarest, pc.list_parent_indices(labels).to_numpy(), rarity[ids])
-    return rarest
+def _stratified_order(classes: np.ndarray, seed: int, version: int) -> np.ndarray:
+    """Return a random order in which every prefix has about the classes' overall shares.
+
+    Each class is spread evenly over the order, from a start of its own. With one start for all, as in version 1,
+    the classes of one size come all at once.
+    """
+    rng = np.random.default_rng(seed)
+    shuffled = rng.permutation(len(classes))
+    _, classes, sizes = np.unique(classes[shuffled], return_inverse=True, return_counts=True)
+    starts = np.full(len(sizes), 0.5)
+    if version > 1:  # Steps of the golden ratio cover the interval evenly, also among the classes of one size.
+        starts[np.lexsort([rng.random(len(sizes)), sizes])] = (rng.random() + 0.618 * np.arange(len(sizes))) % 1
+    depth = (pd.Series(classes).groupby(classes).cumcount().to_numpy() + starts[classes]) / sizes[classes]
+    return shuffled[depth.argsort(kind="stable")]
 
 
-def _stratified_order(labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return a random order in which every prefix has about the classes' overall shares."""
-    shuffled = rng.permutation(len(labels))
-    groups = pd.Series(labels[shuffled]).groupby(labels[shuffled])
-    depth = (groups.cumcount() + 0.5) / groups.transform("size")
-    return shuffled[depth.to_numpy().argsort(kind="stable")]
-
-
-def sample(split: datasets.Dataset, size: int | None, seed: int) -> datasets.Dataset:
+def sample(split: datasets.Dataset, size: int | None, seed: int, version: int = SPLIT_VERSION) -> datasets.Dataset:
     """Draw a stratified sample, in the rows' order. A size of None keeps every row."""
     if size is None or size >= len(split):
         return split
-    return split.select(np.sort(_stratified_order(_strata(split), np.random.default_rng(seed))[:size]))
+    return split.select(np.sort(_stratified_order(strata(split), seed, version)[:size]))
 
 
 def _held_out_size(rows: int) -> int:
     return min(max(round(HELD_OUT_SHARE * rows), 1), MAX_HELD_OUT_ROWS)
 
 
-def complete_splits(
-    splits: datasets.DatasetDict, required: list[str], seed: int, earlier: Mapping[str, np.ndarray] | None = None
-) -> datasets.DatasetDict:
-    """Cut each missing split out of `train`: stratified, with all the copies of a text in the same split.
+def _cluster_strata(row_strata: np.ndarray, cluster_of_row: np.ndarray) -> np.ndarray:
+    """Return each cluster's stratum, which is the rarest among its rows."""
+    rarest_first = np.bincount(row_strata)[row_strata].argsort(kind="stable")
+    return row_strata[rarest_first[np.unique(cluster_of_row[rarest_first], return_index=True)[1]]]
 
-    `earlier` has the `text_keys` of an earlier job's splits. Those texts stay in their split.
+
+def complete_splits(
+    splits: datasets.DatasetDict,
+    required: list[str],
+    seed: int,
+    earlier: Mapping[str, np.ndarray] | None = None,
+    clusters: np.ndarray | None = None,
+    version: int = SPLIT_VERSION,
+) -> datasets.DatasetDict:
+    """Cut each missing split out of `train`: stratified, and with each cluster whole in one split.
+
+    `clusters` are those of the training rows, by default their near copies. `earlier` has the `text_keys` of an
+    earlier job's splits. Those texts stay in their split with their clusters, and of several splits the last holds.
     """
     missing = [name for name in required if name not in splits]
     if not missing:
         return splits
     train = splits["train"]
-    # From here on, the unit is a distinct text.
-    keys, first_rows, text_of_row, copies = np.unique(
-        text_keys(train), return_index=True, return_inverse=True, return_counts=True
+    keys = text_keys(train)
+    row_strata = strata(train)
+    if version == 1:  # It kept only exact copies together.
+        clusters = keys
+    _, first_rows, cluster_of_row, sizes = np.unique(
+        find_clusters(train) if clusters is None else clusters,
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
     )
-    strata = _strata(train)[first_rows]
-    order = _stratified_order(strata, np.random.default_rng(seed))
+    classes = row_strata[first_rows] if version == 1 else _cluster_strata(row_strata, cluster_of_row)
+    order = _stratified_order(classes, seed, version)
     names = [*missing, "train"]
-    split_of_text = np.full(len(keys), names.index("train"))
+    split_of_cluster = np.full(len(sizes), names.index("train"))
     for name, earlier_keys in (earlier or {}).items():
-        is_earlier = pd.Series(keys).isin(earlier_keys).to_numpy()
-        split_of_text[is_earlier] = names.index(name if name in names else "train")
-        order = order[~is_earlier[order]]
-    size = _held_out_size(copies[order].sum())
-    # Training keeps a text of every class, and any text so common that it would fill a split.
-    order = order[pd.Series(strata[order]).duplicated(keep="last").to_numpy() & (copies[order] <= size)]
-    split_of_text[order] = np.minimum((copies[order].cumsum() - 1) // size, names.index("train"))
+        known = cluster_of_row[pd.Series(keys).isin(earlier_keys).to_numpy()]
+        split_of_cluster[known] = names.index(name if name in names else "train")
+        order = order[~np.isin(order, known)]
+    size = max(_held_out_size(sizes[order].sum()), int(np.median(sizes)))
+    # Training keeps a cluster of every class, and any cluster so large that it would be more than a split.
+    order = order[pd.Series(classes[order]).duplicated(keep="last").to_numpy() & (sizes[order] <= size)]
+    split_of_cluster[order] = np.minimum((sizes[order].cumsum() - 1) // size, names.index("train"))
     result = datasets.DatasetDict(splits)
     for index, name in enumerate(names):
-        rows = np.flatnonzero(split_of_text[text_of_row] == index)
+        rows = np.flatnonzero(split_of_cluster[cluster_of_row] == index)
         if not len(rows):
             raise InputError(
-                f"{len(train)} rows of {len(set(strata))} classes are too few to cut out a {name} split, which can "
-                "have none that the starting model was trained on. Add rows."
+                f"{_describe(row_strata, sizes)} are too few to cut out a {name} split, which can have none that the "
+                "starting model was trained on. Add rows."
             )
         result[name] = train.select(rows)
-    sizes = listing(f"{len(result[name]):,} {name}" for name in missing)
-    say(f"Held out {sizes} rows from those, stratified, with seed {seed}")
+    held_out = listing(f"{len(result[name]):,} {name}" for name in missing)
+    say(f"Held out {held_out} rows from those, stratified, with seed {seed}")
     return result
+
+
+def assign_folds(rows: datasets.Dataset, clusters: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Return each row's fold, from 0 to `count` - 1: stratified, and with each cluster whole in one fold.
+
+    Each class's clusters go, largest first, to the fold that has the fewest rows of that class, and then of all.
+    scikit-learn's `StratifiedGroupKFold` is similar, but weighs every class for every cluster, and refuses data in
+    which each class has fewer rows than there are folds.
+    """
+    _, cluster_of_row, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+    row_strata = strata(rows)
+    if len(sizes) < count:
+        raise InputError(f"{_describe(row_strata, sizes)} are too few for {count} folds. Add rows, or lower --folds.")
+    classes = _cluster_strata(row_strata, cluster_of_row)
+    class_rows = np.zeros((classes.max() + 1, count), int)
+    all_rows = np.zeros(count, int)
+    folds = np.zeros(len(sizes), int)
+    for cluster in np.lexsort([np.random.default_rng(seed).random(len(sizes)), classes, -sizes]):
+        folds[cluster] = fold = np.lexsort([all_rows, class_rows[classes[cluster]]])[0]
+        class_rows[classes[cluster], fold] += sizes[cluster]
+        all_rows[fold] += sizes[cluster]
+    return folds[cluster_of_row]
+
+
+def _describe(row_strata: np.ndarray, cluster_sizes: np.ndarray) -> str:
+    rows = f"{len(row_strata):,} rows of {len(set(row_strata)):,} classes"
+    if len(cluster_sizes) == len(row_strata):
+        return rows
+    return f"{rows}, in {len(cluster_sizes):,} clusters of copies or of one --keep_together value,"
 
 
 def _parse_dates(values: pd.Series, name: str, date_format: str | None) -> pd.Series:

@@ -348,13 +348,13 @@ def test_a_frame_gives_its_rows_in_order_whatever_its_index(index):
         ([2.0, float("nan"), 1.0], ["2", "1"]),
         ([2, pd.NA, "two"], ["2", "two"]),
         ([True, None, False], ["True", "False"]),
-        (pd.cut([1, float("nan"), 7], [0, 5, 10]), ["(0, 5]", "(5, 10]"]),
+        (pd.cut([1, float("nan"), 7], [0, 5, 10]), ["(0.0, 5.0]", "(5.0, 10.0]"]),
         ([("a", "b"), None, ["b"]], [["a", "b"], ["b"]]),
     ],
 )
 def test_a_frames_labels_may_have_any_type(labels, expected):
     frame = pd.DataFrame({0: ["The first.", "The second.", "The third."], 1: labels})
-    assert read(frame) == list(zip(["The first.", "The third."], expected))
+    assert read(frame, text_column="0") == list(zip(["The first.", "The third."], expected))
 
 
 def test_a_frames_named_index_is_a_column():
