@@ -1,7 +1,6 @@
 """Loads any source as a `DatasetDict` of texts and labels."""
 
-import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -38,6 +37,7 @@ class TextData:
     unlabelled: list[pa.ChunkedArray]  # texts without a label, outside the validation and test sets
     options: ReadOptions  # with the guessed columns filled in
     revision: str | None  # the commit of a Hub data set
+    left_out: Counter[str]  # each split's rows without a text or a label
 
 
 def load_text_dataset(
@@ -180,7 +180,7 @@ def _build_text_data(
         message += f", as {PROBLEM_DESCRIPTIONS[labels.problem]} ({options.flag('problem_type')} {labels.problem})"
     say(message)
 
-    data = TextData(datasets.DatasetDict(), [], options, first.revision)
+    data = TextData(datasets.DatasetDict(), [], options, first.revision, Counter())
     start = 0
     for split, rows in splits.items():
         rows = rows.set_column(1, "label", labels.values.slice(start, len(rows)))
@@ -191,11 +191,12 @@ def _build_text_data(
             if missing.any():
                 numbers = listing(rows["source_row"].filter(missing).to_pylist(), max_items=5)
                 say(f"{split}: left out {missing.sum():,} of {len(rows):,} rows without a {kind} (rows {numbers})")
+        data.left_out[split] = int((~with_label).sum())
         if split in ("train", "unlabelled"):
             data.unlabelled.append(rows["text"].filter(with_text & ~with_label))
-        if with_label.any():  # `select` copies nothing, whereas filtering the table would.
-            dataset = as_dataset(rows, label_feature(labels.problem, labels.names))
-            data.splits[split] = dataset.select(np.flatnonzero(with_label), new_fingerprint=uuid.uuid4().hex)
+        if with_label.any():  # Filtering copies the rows. `select` would not, but makes every later read slow.
+            rows = rows if with_label.all() else rows.filter(with_label)
+            data.splits[split] = as_dataset(rows, label_feature(labels.problem, labels.names))
     if main_split not in data.splits:
         raise InputError(f"No {main_split} row of {origin} has both a text and a label. Check the two columns.")
     return data

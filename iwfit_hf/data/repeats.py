@@ -191,6 +191,7 @@ def keep_together_column(rows: datasets.Dataset, name: str | None) -> str | None
         column
         for column, feature in rows.features.items()
         if column not in ("text", "text_pair", "label", "weight", "source_file", "source_row")
+        and not column.startswith("iwfit:")
         and getattr(feature, "dtype", "").startswith(("string", "large_string", "int", "uint", "float"))
         and not any(word in normalize_name(column) for word in LABEL_NAMES)
     ]

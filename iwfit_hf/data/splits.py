@@ -10,7 +10,8 @@ import pandas as pd
 from ..utils.messages import InputError, listing, say
 from .labels import strata
 from .options import require_column
-from .repeats import column_values, find_clusters, text_keys
+from .repeats import column_values, find_clusters, keep_together_column, text_keys
+from .tables import as_dataset, stack
 
 CLUSTER = "iwfit:cluster"  # the column with each row's cluster, as `find_clusters` numbers them
 FOLD = "iwfit:fold"  # the column with each row's fold
@@ -18,6 +19,31 @@ NO_FOLD = -1  # for a row that is always trained on, and never scored
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT_ROWS = 10_000
 SPLIT_VERSION = 2  # A job that was started with version 1 must draw the same rows when it goes on.
+
+
+def join_splits(splits: Mapping[str, datasets.Dataset], columns: list[str] | None = None) -> datasets.Dataset:
+    """Return the rows of all the splits, with those of the `columns` that they have."""
+    tables = []
+    for rows in splits.values():
+        names = [name for name in columns or rows.column_names if name in rows.column_names]
+        tables.append(rows.with_format("arrow", columns=names)[:])
+    return as_dataset(stack(tables), splits["train"].features["label"])
+
+
+def with_column(rows: datasets.Dataset, name: str, values: np.ndarray) -> datasets.Dataset:
+    """Add or replace a column. `Dataset.add_column` would hash the rows for a fingerprint."""
+    table = rows.with_format("arrow")[:]
+    table = table.select([column for column in table.column_names if column != name])
+    return as_dataset(table.append_column(name, [values]), rows.features["label"])
+
+
+def with_clusters(splits: Mapping[str, datasets.Dataset], keep_together: str | None) -> datasets.DatasetDict:
+    """Give every split the column `CLUSTER`, whose numbers they share. `keep_together` is the flag's value."""
+    column = keep_together_column(splits["train"], keep_together)
+    names = ["text", "text_pair", "label", "source_file", "source_row"]
+    clusters = find_clusters(join_splits(splits, [*names, column] if column not in (None, *names) else names), column)
+    parts = np.split(clusters, np.cumsum([len(rows) for rows in splits.values()]))
+    return datasets.DatasetDict({name: with_column(splits[name], CLUSTER, part) for name, part in zip(splits, parts)})
 
 
 def _stratified_order(classes: np.ndarray, seed: int, version: int) -> np.ndarray:
@@ -90,7 +116,11 @@ def complete_splits(
         order = order[~np.isin(order, known)]
     size = max(_held_out_size(sizes[order].sum()), int(np.median(sizes)))
     # Training keeps a cluster of every class, and any cluster so large that it would be more than a split.
-    order = order[pd.Series(classes[order]).duplicated(keep="last").to_numpy() & (sizes[order] <= size)]
+    places = np.full(len(sizes), -1)
+    places[order] = np.arange(len(order))
+    members = first_rows if version == 1 else slice(None)
+    last_places = pd.Series(places[cluster_of_row[members]]).groupby(row_strata[members]).max()
+    order = order[~np.isin(places[order], last_places) & (sizes[order] <= size)]
     split_of_cluster[order] = np.minimum((sizes[order].cumsum() - 1) // size, names.index("train"))
     result = datasets.DatasetDict(splits)
     for index, name in enumerate(names):

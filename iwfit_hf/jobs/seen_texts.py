@@ -58,7 +58,7 @@ class SeenTexts:
         return {"test": self.test, "validation": self.validation, "train": np.union1d(self.train, self.trained)}
 
     def with_splits(self, splits: Mapping[str, datasets.Dataset]) -> "SeenTexts":
-        keys = {name: np.union1d(getattr(self, name), text_keys(splits[name])) for name in SPLITS}
+        keys = {name: np.union1d(getattr(self, name), text_keys(rows)) for name, rows in splits.items()}
         return replace(self, **keys)
 
     def after_training_on(self, keys: np.ndarray) -> "SeenTexts":
@@ -66,7 +66,8 @@ class SeenTexts:
 
 
 def held_out_keys(splits: Mapping[str, datasets.Dataset]) -> np.ndarray:
-    return np.concatenate([text_keys(splits["validation"]), text_keys(splits["test"])])
+    """Return the hashes of the texts that are scored. With folds, those are in `train`."""
+    return np.concatenate([text_keys(splits[name]) for name in splits if name != "train" or len(splits) == 1])
 
 
 def without_texts(rows: datasets.Dataset, keys: np.ndarray, name: str, origin: str, drop: bool) -> datasets.Dataset:

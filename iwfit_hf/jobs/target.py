@@ -1,7 +1,6 @@
 """Reads, splits, samples and checks the target: the data set that a job fine-tunes on."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import datasets
@@ -11,19 +10,35 @@ import pyarrow as pa
 from ..data.labels import REGRESSION, SINGLE_LABEL, dataset_problem_type, label_names
 from ..data.loading import load_text_data
 from ..data.options import normalize_name, require_column
-from ..data.repeats import column_values
+from ..data.repeats import column_values, has_key_among
+from ..data.sources import Source, source_name
 from ..data.spelling import label_finder, label_key
-from ..data.splits import complete_splits, sample, split_by_date
+from ..data.splits import (
+    CLUSTER,
+    FOLD,
+    NO_FOLD,
+    assign_folds,
+    complete_splits,
+    join_splits,
+    sample,
+    split_by_date,
+    with_clusters,
+    with_column,
+)
 from ..history.columns import read_ids
 from ..report.correction_files import read_corrections
 from ..report.corrections import Decisions
 from ..utils.messages import InputError, listing, say, suggestion
-from ..weighting.config import WeightingConfig, refuse_without_classes
+from ..weighting.config import WeightingConfig, refuse_unsuited
 from ..weighting.fixed import open_history, require_same_length
 from ..weighting.groups import read_groups, require_repeated_groups
 from .encoding import Labelled
 from .seen_texts import HELD_OUT, SPLITS, SeenTexts, held_out_keys, without_texts
 from .settings import Settings
+
+DEFAULT_FOLDS = 5
+MAX_ROWS_FOR_DEFAULT_FOLDS = 1000
+_FEW_SCORED_ROWS = 30
 
 
 @dataclass(frozen=True)
@@ -31,19 +46,29 @@ class Target(Labelled):
     """The target's rows, and what the job has learnt while reading them."""
 
     unsampled: datasets.DatasetDict  # every row, where `splits` has the samples that the flags ask for
-    test_as_given: datasets.Dataset | None  # the test rows before corrections, if those changed any
+    test_as_given: datasets.Dataset | None  # the scored rows before corrections, if those changed any
     unlabelled: list[pa.ChunkedArray]  # the texts that have no label
     columns: dict[str, Any]  # the file's names for the text, text_pair and label columns
     seen: SeenTexts  # by the starting model, with this job's splits added
-    left_out: dict[str, int]  # the rows that were dropped to keep the scores honest, as the results name them
+    left_out: dict[str, int]  # the rows that lack a text or a label, or would flatter the scores, by result key
     revisions: dict[str, str]  # the commit of each data set that came from the Hub, by its flag
     weighting: WeightingConfig  # with class weights by label name, since the model may number its classes otherwise
+    folds: int = 0  # With folds, there is only the split `train`, and it has the column `FOLD`.
 
     @property
     def validates_by_group(self) -> bool:
         """Whether the validation rows have groups, so that the worst one can choose the best epoch."""
-        column = self.weighting.group_column
-        return self.problem == SINGLE_LABEL and column in self.splits["validation"].column_names
+        validation = self.splits["train" if self.folds else "validation"]
+        return self.problem == SINGLE_LABEL and self.weighting.group_column in validation.column_names
+
+    @property
+    def unseen_test(self) -> np.ndarray | None:
+        """A mask of the test rows that share no cluster with a training row, or None if that holds for all."""
+        if self.folds:
+            return None
+        trained, scored = (column_values(self.splits[name], CLUSTER) for name in ("train", "test"))
+        is_unseen = ~np.isin(scored, trained)
+        return None if is_unseen.all() else is_unseen
 
 
 def _by_label(class_weights: Any, labels: list[str]) -> Any:
@@ -72,15 +97,14 @@ def _without_overlap(splits: datasets.DatasetDict, seen: SeenTexts, drop: bool) 
     return splits
 
 
-def _check_labels(train: datasets.Dataset, source: str | Path, weighting: WeightingConfig) -> None:
-    labels = label_names(train)
-    problem = dataset_problem_type(train)
-    if problem == SINGLE_LABEL and len(labels) < 2:
-        raise InputError(f"{source} has one class only, {labels[0]!r}. Check --label_column.")
-    if problem == REGRESSION and not np.ptp(column_values(train, "label")):
-        raise InputError(f"Every training row of {source} has the same score. Check --label_column.")
-    if problem != SINGLE_LABEL:
-        refuse_without_classes(weighting)
+def _require_different_labels(train: datasets.Dataset, origin: str) -> None:
+    labels = column_values(train, "label")
+    if len(set(map(tuple, labels) if labels.dtype == object else labels)) > 1:
+        return
+    if dataset_problem_type(train) == REGRESSION:
+        raise InputError(f"Every training row of {origin} has the same score. Check --label_column.")
+    names = listing(repr(label_names(train)[label]) for label in np.ravel(labels[0]))
+    raise InputError(f"{origin} has one class only to train on, {names}. Check --label_column, or add other rows.")
 
 
 def _resolve_weighting(config: WeightingConfig, train: datasets.Dataset) -> tuple[WeightingConfig, dict[str, str]]:
@@ -103,37 +127,104 @@ def _resolve_weighting(config: WeightingConfig, train: datasets.Dataset) -> tupl
     return config, columns
 
 
-def read_target(source: str | Path, settings: Settings, saved_model: str | None) -> Target:
-    """Read the target. `saved_model` is the folder or Hub id that the job starts from, if there is one."""
+def _hold_out(splits: datasets.DatasetDict, settings: Settings, seen: SeenTexts) -> datasets.DatasetDict:
+    """Cut out the splits that the user did not give."""
     job = settings.job
-    corrections = read_corrections(job.corrections or [])
-    files = {"train": source, "validation": job.validation_file, "test": job.test_file}
-    is_split_into_files = job.validation_file or job.test_file
-    data = load_text_data(
-        {split: file for split, file in files.items() if file} if is_split_into_files else source, settings.reading
-    )
-    _check_labels(data.splits["train"], source, settings.weighting)
-
-    splits = data.splits
     if job.date_column:
         first_dates = {"validation": job.validation_from, "test": job.test_from}
-        splits = split_by_date(splits, job.date_column, job.date_format, first_dates)
+        return split_by_date(splits, job.date_column, job.date_format, first_dates)
+    clusters = column_values(splits["train"], CLUSTER)
+    required = ["validation", "test"]
+    return complete_splits(splits, required, settings.data_seed, seen.by_split(), clusters, job.split_version)
+
+
+def _fold_count(splits: datasets.DatasetDict, settings: Settings, folds_by_default: bool) -> int:
+    """Return the number of folds that was asked for, or else the default for these rows. 0 holds rows out."""
+    job = settings.job
+    count = getattr(job, "folds", 0)
+    held_out_flags = [
+        name for name in ("date_column", "max_eval_samples", "max_predict_samples") if getattr(job, name)
+    ]
+    if count is None:
+        has_own_splits = len(splits) > 1 or settings.reading.split_column or held_out_flags or job.max_train_samples
+        clusters = column_values(splits["train"], CLUSTER)
+        is_small = len(clusters) < MAX_ROWS_FOR_DEFAULT_FOLDS and len(set(clusters)) >= 2 * DEFAULT_FOLDS
+        return DEFAULT_FOLDS if folds_by_default and is_small and not has_own_splits else 0
+    if count and held_out_flags:
+        raise InputError(f"--{held_out_flags[0]} chooses held-out rows, and --folds holds none out. Leave one out.")
+    if count and len(splits) > 1 and settings.weighting.weight_column:
+        raise InputError("--folds trains on all splits, but only `train` has weights. Give all rows as one file.")
+    return count
+
+
+def _with_folds(rows: datasets.Dataset, count: int, seed: int, seen: SeenTexts) -> datasets.Dataset:
+    """Add the column `FOLD`. The clusters that the starting model was trained on are in no fold."""
+    clusters = column_values(rows, CLUSTER)
+    new = np.flatnonzero(~np.isin(clusters, clusters[has_key_among(rows, seen.trained)]))
+    if len(new) < len(rows):
+        if len(set(clusters[new])) < count:
+            raise InputError(
+                f"The starting model was trained on {len(rows) - len(new):,} of the {len(rows):,} rows or on their "
+                "copies, which leaves too few to score. Add new rows, give a --test_file of rows that it has not "
+                "seen, or leave out --model_name_or_path to train anew."
+            )
+        say(f"Scoring only the {len(new):,} rows that the starting model has not seen")
+    folds = np.full(len(rows), NO_FOLD)
+    folds[new] = assign_folds(rows.select(new), clusters[new], count, seed)
+    return with_column(rows, FOLD, folds)
+
+
+def read_target(source: Source, settings: Settings, saved_model: str | None, folds_by_default: bool = False) -> Target:
+    """Read the target. `saved_model` is the folder or Hub id that the job starts from, if there is one.
+
+    With `folds_by_default`, a small data set without splits of its own is scored by folds.
+    """
+    job = settings.job
+    seed = settings.data_seed
+    corrections = read_corrections(job.corrections or [])
+    if job.validation_file or job.test_file:
+        files: dict[str, Any] = {"train": source, "validation": job.validation_file, "test": job.test_file}
+        source = {split: file for split, file in files.items() if file is not None}
+    data = load_text_data(source, settings.reading)
+    _require_different_labels(data.splits["train"], source_name(source))
+    refuse_unsuited(settings.weighting, dataset_problem_type(data.splits["train"]))
     seen = SeenTexts.from_model(saved_model) if saved_model and job.drop_overlap else SeenTexts()
-    with_overlap = complete_splits(splits, ["validation", "test"], settings.data_seed, seen.by_split())
-    whole = _without_overlap(with_overlap, seen, job.drop_overlap)
-    left_out = {f"left_out_{name}_samples": len(with_overlap[name]) - len(whole[name]) for name in SPLITS}
-    seen = seen.with_splits(whole)
+
+    given = with_clusters({name: data.splits[name] for name in SPLITS if name in data.splits}, job.keep_together)
+    folds = _fold_count(given, settings, folds_by_default)
+    if folds:
+        if len(given) > 1:
+            say(f"--folds joins the splits {listing(given)}")
+        with_overlap = whole = datasets.DatasetDict(train=_with_folds(join_splits(given), folds, seed, seen))
+    else:
+        with_overlap = _hold_out(given, settings, seen)
+        whole = _without_overlap(with_overlap, seen, job.drop_overlap)
+    left_out = {
+        f"left_out_{name}_samples": data.left_out[name] + len(with_overlap.get(name, ())) - len(whole.get(name, ()))
+        for name in SPLITS
+    }
     sizes = {"train": job.max_train_samples, "validation": job.max_eval_samples, "test": job.max_predict_samples}
-    splits = datasets.DatasetDict({name: sample(whole[name], sizes[name], settings.data_seed) for name in SPLITS})
+    splits = datasets.DatasetDict(
+        {name: sample(whole[name], sizes[name], seed, job.split_version) for name in SPLITS if name in whole}
+    )
+    scored = "train" if folds else "test"
+    scored_count = (column_values(splits["train"], FOLD) != NO_FOLD).sum() if folds else len(splits["test"])
+    if scored_count < _FEW_SCORED_ROWS and has_key_among(given["train"], seen.trained).any():
+        say(
+            f"Only {scored_count} rows that the starting model has not seen can be scored, which is too few to rely "
+            "on. Add new rows, or give a --test_file."
+        )
+    seen = seen.with_splits(whole)
 
     test_as_given = None
-    if corrections:  # last, so that they move no row to another split or sample
-        uncorrected_test = splits["test"]
+    if corrections:  # last, so that they move no row to another split, fold or sample
+        uncorrected = splits[scored]
         decisions = Decisions(with_overlap, corrections)
         whole = decisions.apply(whole, quiet=True)
         splits = decisions.apply(splits)
-        if splits["test"]["label"][:] != uncorrected_test["label"][:]:
-            test_as_given = uncorrected_test
+        if splits[scored]["label"][:] != uncorrected["label"][:]:
+            test_as_given = uncorrected
+    _require_different_labels(splits["train"], source_name(source))
     say(f"Target: {listing(f'{len(split):,} {name}' for name, split in splits.items())} rows")
 
     weighting, carried = _resolve_weighting(settings.weighting, splits["train"])
@@ -150,12 +241,13 @@ def read_target(source: str | Path, settings: Settings, saved_model: str | None)
         left_out=left_out,
         revisions={"target": data.revision} if data.revision else {},
         weighting=weighting,
+        folds=folds,
     )
 
 
 def refuse_labels_without_training(target: Target, earlier_labels: list[str]) -> None:
     """Refuse a held-out label that neither the training rows nor an earlier stage's `earlier_labels` have."""
-    if target.problem != SINGLE_LABEL:
+    if target.problem != SINGLE_LABEL or target.folds:
         return
     trained = [target.labels[label] for label in np.unique(column_values(target.unsampled["train"], "label"))]
     trained_keys = set(map(label_key, [*earlier_labels, *trained]))
