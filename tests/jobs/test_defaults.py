@@ -2,24 +2,28 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pandas as pd
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import BertTokenizer
+from transformers import BertTokenizer, pipeline
 
-from iwfit_hf import LossHistory, TransferJob
-from iwfit_hf.jobs import default_model
+from iwfit_hf import InstanceWeightedTrainer, LossHistory, TransferJob
+from iwfit_hf.jobs import backbones, default_model
 from iwfit_hf.jobs.callbacks import epochs_without_improvement
 
 from tests.commands import run
 from tests.tiny import bert
 
 CNN = "train --model_name_or_path cnn --target target --max_seq_length 12"
+QUICK = "train --target target --num_train_epochs 2"
 
 
 def start(flags):
@@ -29,7 +33,7 @@ def start(flags):
 def save_encoder(folder, words):
     vocabulary = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words])}
     BertTokenizer(vocab=vocabulary).save_pretrained(folder)
-    bert(vocab_size=len(vocabulary)).bert.save_pretrained(folder)
+    bert(vocab_size=len(vocabulary), num_hidden_layers=2).bert.save_pretrained(folder)
 
 
 @pytest.fixture
@@ -44,13 +48,135 @@ def encoders(monkeypatch):
 # The model
 
 
-def test_a_target_alone_gets_an_encoder_whose_output_layer_is_fitted_first(encoders, capsys):
-    found = run("train --target target")
+def stored_settings(folder="out"):
+    return json.loads(Path(folder, "_iwfit/job.json").read_text())["settings"]
+
+
+def served_loss(folder):
+    """The test rows' log loss, by a stock pipeline."""
+    rows = pd.read_csv("target/test.csv")
+    served = pipeline("text-classification", folder, top_k=None)(list(rows.text), truncation=True)
+    scores = [{entry["label"]: entry["score"] for entry in row} for row in served]
+    return -np.mean(np.log([row[label] for row, label in zip(scores, rows.label)]))
+
+
+def test_a_target_alone_trains_the_upper_layers_of_an_encoder_that_is_read_by_the_mean(encoders, capsys):
+    found = run(QUICK)
     assert "Model: english, a small English encoder, since its vocabulary has 100%" in capsys.readouterr().out
-    assert json.loads(Path("out/config.json").read_text())["architectures"] == ["BertForSequenceClassification"]
-    stored = json.loads(Path("out/_iwfit/job.json").read_text())["settings"]
-    assert (stored["model_name_or_path"], stored["fit_head_first"], stored["seed"]) == ("english", True, 42)
+    expected = {"model_name_or_path": "english", "fit_head_first": True, "freeze": 1, "encoder_pooling": "mean"}
+    assert expected.items() <= stored_settings().items()
     assert found["rule"] == "noise_robust"
+    assert served_loss("out") == pytest.approx(found["test_loss"], abs=1e-5)
+    saved = load_file("out/model.safetensors")
+    changed = [
+        name for name, old in load_file("english/model.safetensors").items() if (saved[f"bert.{name}"] != old).any()
+    ]
+    assert {name.removeprefix("encoder.")[:7] for name in changed} == {"layer.1", "pooler."}
+
+
+def test_the_default_job_resumes_to_the_unbroken_model(encoders, monkeypatch):
+    line = f"{QUICK} --save_total_limit 2"
+    run(line, "unbroken")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TransferJob, "finish", mock.Mock(side_effect=KeyboardInterrupt))
+        run(line)
+    shutil.rmtree("out/checkpoint-26")
+    run(f"{line} --resume_from_checkpoint true")
+    torch.testing.assert_close(load_file("out/model.safetensors"), load_file("unbroken/model.safetensors"))
+
+
+def test_an_earlier_jobs_model_learns_a_new_class_and_gets_no_second_layer(encoders):
+    rows = pd.read_csv("target/train.csv")
+    rows[rows.label != "neutral"].to_csv("first.csv", index=False)
+    rows.loc[rows.label == "neutral", "text"] = "service " * 3 + rows.text.str[:9]
+    rows.to_csv("second.csv", index=False)
+    run("train --target first.csv --folds 0 --max_steps 2", "first")
+    config = json.loads(Path("first/config.json").read_text())
+    Path("first/config.json").write_text(json.dumps(config | {"iwfit_base_model": "english"}))  # as for a Hub model
+    assert (
+        run("train --target second.csv --model_name_or_path first --folds 0 --max_steps 2")["rule"] == "noise_robust"
+    )
+    assert stored_settings()["freeze"] == 1
+    served = pipeline("text-classification", "out")
+    assert served.model.config.num_hidden_layers == 3
+    found = [row["label"] for row in served(list(rows.text[rows.label == "neutral"]), truncation=True)]
+    assert found.count("neutral") > 0.8 * len(found)
+    with pytest.raises(SystemExit, match="was trained to read the mean"):
+        start("--target target --model_name_or_path first --encoder_pooling first")
+
+
+def test_lora_on_the_default_encoder_saves_the_model_and_the_checkpoint_that_were_scored(encoders):
+    job = start("--target target --output_dir out --num_train_epochs 1 --learning_rate 0.01 --save_total_limit 1")
+    job.model = peft.get_peft_model(job.model, peft.LoraConfig(task_type="SEQ_CLS"))
+    trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting=job.weighting, finetuning=job.finetuning)
+    trainer.train()
+    inputs = job.tokenizer("the service was slow", return_tensors="pt")
+    checkpoint = backbones.load_classifier("out/checkpoint-13", job.tokenizer, False)
+    torch.testing.assert_close(checkpoint(**inputs).logits, job.model.eval()(**inputs).logits)
+    found = job.finish(trainer, 0.0)
+    assert served_loss("out") == pytest.approx(found["test_loss"], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", {"bf16_steps": True, "num_train_epochs": 4, "per_device_train_batch_size": 16}),
+        ("--max_train_samples 60", {"num_train_epochs": 13}),
+        ("--per_device_train_batch_size 100", {"num_train_epochs": 25, "per_device_train_batch_size": 100}),
+        ("--freeze 0 --learning_rate 0.5 --rule loss", {"freeze": "0", "learning_rate": 0.5, "rule": "loss"}),
+        ("--bf16 false", {"bf16_steps": False, "freeze": 1}),
+        ("--no_fit_head_first", {"rule": None, "fit_head_first": False}),
+        ("--slanted_triangular", {"warmup_steps": 0}),
+        ("--encoder_pooling first", {"freeze": None, "learning_rate": 5e-5}),
+        ("--model_name_or_path english", {"freeze": None, "learning_rate": 5e-5, "encoder_pooling": "mean"}),
+    ],
+)
+def test_the_users_flags_and_a_named_model_win_over_the_recipe(flags, expected, encoders, monkeypatch):
+    monkeypatch.setattr(default_model, "is_faster_in_bf16", lambda device: True)
+    start(f"--target target --output_dir out {flags}")
+    assert {name: stored_settings().get(name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("pooling", "layers"),
+    [
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}, 3),
+        ({"pooling_mode": "mean"}, 3),
+        ({"pooling_mode_mean_tokens": False, "pooling_mode_cls_token": True}, 2),
+        (None, 2),
+    ],
+)
+def test_a_named_encoder_is_read_as_its_sentence_transformers_config_says(pooling, layers, encoders):
+    shutil.copytree("english", "named")
+    if pooling:
+        Path("named/1_Pooling").mkdir()
+        Path("named/1_Pooling/config.json").write_text(json.dumps(pooling))
+    assert len(start("--target target --model_name_or_path named").model.bert.encoder.layer) == layers
+
+
+def test_a_limit_beyond_the_default_encoders_is_not_blamed_on_the_download(encoders):
+    with pytest.raises(SystemExit, match="--max_seq_length 1024 is more than english can read") as stop:
+        start("--target target --max_seq_length 1024")
+    assert "download" not in str(stop.value)
+
+
+@pytest.mark.parametrize(("flags", "share"), [("", 0), ("--max_seq_length 601", 0), ("--max_seq_length 600", 0.25)])
+def test_a_word_model_reads_long_texts_whole_and_a_job_counts_those_that_it_cuts(flags, share, capsys):
+    rows = pd.read_csv("target/train.csv")[:20]
+    rows.loc[:4, "text"] = "very " * 600 + rows.label
+    rows.to_csv("target/train.csv", index=False)
+    assert (
+        run(f"train --model_name_or_path cnn --target target --max_steps 1 --rule uniform {flags}")["cut_share"]
+        == share
+    )
+    assert ("5 of 20 training texts (25%) are longer than the 600 tokens" in capsys.readouterr().out) == bool(share)
+
+
+@pytest.mark.filterwarnings("ignore:.*unknown to the tokenizer")
+def test_a_few_rows_in_a_script_that_the_english_encoder_lacks_get_the_multilingual_one(encoders):
+    english = list(pd.read_csv("target/train.csv").text[:90])
+    assert default_model.choose_encoder(english + ["อาหารอร่อยมากและพนักงานบริการดี"] * 10) == "multilingual"
+    assert default_model.choose_encoder([f"{text} 👍" for text in english]) == "english"
 
 
 @pytest.mark.filterwarnings("ignore:.*unknown to the tokenizer")
