@@ -109,11 +109,11 @@ def _read_data(settings: Settings) -> tuple[Target, datasets.DatasetDict | None]
             return target, None
         data = load_text_data(source_path, settings.second_reading, settings.reading)
 
-    whole = complete_splits(data.splits, ["validation"], settings.data_seed)
+    whole = complete_splits(data.splits, ["validation"], settings.data_seed, version=job.split_version)
     train = without_texts(whole["train"], held_out_keys(target.unsampled), "source", HELD_OUT, job.drop_overlap)
     splits = datasets.DatasetDict(
-        train=sample(train, job.max_source_samples, settings.data_seed),
-        validation=sample(whole["validation"], job.max_eval_samples, settings.data_seed),
+        train=sample(train, job.max_source_samples, settings.data_seed, job.split_version),
+        validation=sample(whole["validation"], job.max_eval_samples, settings.data_seed, job.split_version),
     )
     target = replace(
         target,

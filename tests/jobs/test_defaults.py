@@ -74,8 +74,8 @@ def test_a_target_alone_trains_the_upper_layers_of_an_encoder_that_is_read_by_th
     assert {name.removeprefix("encoder.")[:7] for name in changed} == {"layer.1", "pooler."}
 
 
-def test_the_default_job_resumes_to_the_unbroken_model(encoders, monkeypatch):
-    line = f"{QUICK} --save_total_limit 2"
+def test_upper_layers_under_trust_resume_to_the_unbroken_model(encoders, monkeypatch):
+    line = f"{QUICK} --model_name_or_path english --freeze 1 --save_total_limit 2 --no_load_best_model_at_end"
     run(line, "unbroken")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TransferJob, "finish", mock.Mock(side_effect=KeyboardInterrupt))
@@ -90,11 +90,12 @@ def test_an_earlier_jobs_model_learns_a_new_class_and_gets_no_second_layer(encod
     rows[rows.label != "neutral"].to_csv("first.csv", index=False)
     rows.loc[rows.label == "neutral", "text"] = "service " * 3 + rows.text.str[:9]
     rows.to_csv("second.csv", index=False)
-    run("train --target first.csv --folds 0 --max_steps 2", "first")
+    run("train --target first.csv --folds 0 --num_train_epochs 2", "first")
     config = json.loads(Path("first/config.json").read_text())
     Path("first/config.json").write_text(json.dumps(config | {"iwfit_base_model": "english"}))  # as for a Hub model
     assert (
-        run("train --target second.csv --model_name_or_path first --folds 0 --max_steps 2")["rule"] == "noise_robust"
+        run("train --target second.csv --model_name_or_path first --folds 0 --num_train_epochs 2")["rule"]
+        == "noise_robust"
     )
     assert stored_settings()["freeze"] == 1
     served = pipeline("text-classification", "out")
@@ -106,12 +107,14 @@ def test_an_earlier_jobs_model_learns_a_new_class_and_gets_no_second_layer(encod
 
 
 def test_lora_on_the_default_encoder_saves_the_model_and_the_checkpoint_that_were_scored(encoders):
-    job = start("--target target --output_dir out --num_train_epochs 1 --learning_rate 0.01 --save_total_limit 1")
+    job = start(
+        "--target target --output_dir out --num_train_epochs 2 --learning_rate 0.01 --no_load_best_model_at_end"
+    )
     job.model = peft.get_peft_model(job.model, peft.LoraConfig(task_type="SEQ_CLS"))
     trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting=job.weighting, finetuning=job.finetuning)
     trainer.train()
     inputs = job.tokenizer("the service was slow", return_tensors="pt")
-    checkpoint = backbones.load_classifier("out/checkpoint-13", job.tokenizer, False)
+    checkpoint = backbones.load_classifier("out/checkpoint-26", job.tokenizer, False)
     torch.testing.assert_close(checkpoint(**inputs).logits, job.model.eval()(**inputs).logits)
     found = job.finish(trainer, 0.0)
     assert served_loss("out") == pytest.approx(found["test_loss"], abs=1e-5)
