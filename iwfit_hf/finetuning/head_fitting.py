@@ -173,12 +173,13 @@ def _extract_features(
 
 def _lengths(dataset: columns.AnyDataset, positions: np.ndarray) -> np.ndarray:
     """Return the number of tokens of those rows, or zeros if the data set does not store them."""
-    if isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names:
+    if "input_ids" not in columns.stored_columns(dataset):
+        return np.zeros(len(positions))
+    if isinstance(dataset, datasets.Dataset):
         tokens = dataset.with_format("arrow", columns=["input_ids"])[positions.tolist()]["input_ids"]
-        return np.array([len(row) for row in tokens])
-    if isinstance(dataset, list) and isinstance(dataset[0], Mapping) and "input_ids" in dataset[0]:
-        return np.array([len(dataset[position]["input_ids"]) for position in positions])
-    return np.zeros(len(positions))
+    else:
+        tokens = [dataset[position]["input_ids"] for position in positions]
+    return np.array([len(row) for row in tokens])
 
 
 def _logits(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:

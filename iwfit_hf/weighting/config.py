@@ -298,7 +298,9 @@ def refuse_without_classes(config: WeightingConfig) -> None:
     refuse_unsuited(config, None)
 
 
-def rule_warnings(config: WeightingConfig, epochs: int | None, rows_per_step: int, has_history: bool) -> Iterator[str]:
+def rule_warnings(
+    config: WeightingConfig, epochs: int | None, rows_per_step: int, has_history: bool, fits_head: bool = False
+) -> Iterator[str]:
     """Yield a warning for each way in which this run makes the rule do less than its name suggests.
 
     `epochs` is None for a stream of unknown length.
@@ -314,7 +316,7 @@ def rule_warnings(config: WeightingConfig, epochs: int | None, rows_per_step: in
     if config.prediction_pull and epochs == 1:
         yield "A single pass has no earlier predictions, so prediction_pull will do nothing."
     if rule == "noise_robust":
-        if epochs == 1:
+        if epochs == 1 and not fits_head:
             yield 'A single pass has no history, so "noise_robust" will be uniform.'
     elif epochs is None:
         if get_rule_spec(rule).needs_history:

@@ -85,13 +85,11 @@ def class_weights(
 
 def largest_class_share(dataset: columns.AnyDataset) -> float | None:
     """Return the commonest label's share of the rows, or None if counting would mean running the user's code."""
-    for name in ("labels", "label"):
-        if isinstance(dataset, datasets.Dataset) and name in dataset.column_names:
+    for name in sorted({"labels", "label"}.intersection(columns.stored_columns(dataset)), reverse=True):
+        if isinstance(dataset, datasets.Dataset):
             labels = dataset.with_format("arrow", columns=[name])[:][name].to_pandas()
-        elif isinstance(dataset, list) and isinstance(dataset[0], Mapping) and name in dataset[0]:
-            labels = pd.Series([columns.as_number(row[name]) for row in dataset])
         else:
-            continue
+            labels = pd.Series([columns.as_number(row[name]) for row in dataset])
         if pd.api.types.is_numeric_dtype(labels) and labels.notna().all():
             return float(labels[labels != IGNORE_INDEX].value_counts(normalize=True).max())
     return None
