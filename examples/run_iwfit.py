@@ -13,10 +13,15 @@ def main():
     job = TransferJob.from_command_line()
     job.pretrain()
 
-    # These are the stock Trainer's arguments: add callbacks here, or use a subclass of your own.
-    trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting=job.weighting, finetuning=job.finetuning)
+    def build_trainer(arguments):
+        # These are the stock Trainer's arguments: add callbacks here, or use a subclass of your own.
+        return InstanceWeightedTrainer(**arguments, weighting=job.weighting, finetuning=job.finetuning)
+
+    job.cross_validate(build_trainer)  # on a small file, or with --folds: trains and scores a model for each fold
+
+    trainer = build_trainer(job.trainer_arguments())
     accuracy_before = job.test_accuracy(trainer)
-    trainer.train(job.checkpoint)  # ends with the epoch that was best on the validation rows
+    trainer.train(job.checkpoint)  # ends with the epoch that was best on held-out rows
 
     job.finish(trainer, accuracy_before)
 

@@ -13,7 +13,7 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
 from ..evaluation.problems import PROBLEMS
-from ..step.refusals import check_schedule
+from ..step.setup import check_schedule
 from ..utils.messages import InputError, listing
 from .settings import Settings
 
@@ -157,7 +157,11 @@ def choose_metric(args: TrainingArguments, settings: Settings, problem: str, by_
     metric = settings.training["metric_for_best_model"].removeprefix("eval_")
     lacks_its_groups = metric in (SMOOTHED_METRIC, WORST_GROUP_METRIC) and not by_group  # as the source does
     if "metric_for_best_model" not in settings.given or lacks_its_groups:
-        metric = SMOOTHED_METRIC if by_group else PROBLEMS[problem].epoch_metrics[0]
+        metrics = PROBLEMS[problem].epoch_metrics
+        if by_group:
+            metric = SMOOTHED_METRIC
+        elif metric == "accuracy" or metric not in metrics:  # Any other default was chosen for rare classes.
+            metric = metrics[0]
     # With groups, the trainer takes a bare "loss" for the default.
     args.metric_for_best_model = "eval_loss" if metric == "loss" and by_group else metric
     args.greater_is_better = not metric.endswith("loss")
@@ -182,7 +186,7 @@ def stage_arguments(args: TrainingArguments, name: str, **changes: object) -> Tr
     args.push_to_hub = False
     args.report_to = []
     args.max_steps = -1
-    args.iwfit_setup = None
+    args.extra_callbacks = []
     # Training fills in the "auto" values of DeepSpeed's config, such as the number of steps.
     deepspeed = {field: getattr(args, field, None) for field in ("deepspeed_plugin", "hf_deepspeed_config")}
     vars(args).update(copy.deepcopy(deepspeed) | changes)

@@ -4,52 +4,63 @@ import logging
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from accelerate import Accelerator
+from accelerate.utils import reduce, wait_for_everyone
 from tqdm.auto import tqdm
 from transformers import (
-    PrinterCallback,
     ProgressCallback,
-    Trainer,
     TrainerCallback,
     TrainerControl,
     TrainerState,
     TrainingArguments,
 )
+from transformers.trainer_utils import unwrap_peft_model
 
 from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
+from ..evaluation.problems import problem_for
+from ..evaluation.scores import TITLES, format_metric
 from ..utils.messages import InputError, duration, say
-from ..utils.workarounds import steps_per_epoch
+from ..utils.workarounds import ExtraCallbacks, steps_per_epoch
 
 LOSS_TOLERANCE = 0.01  # a smaller relative fall of the validation loss is no improvement
 MIN_STEPS = 50  # without improvement. The epochs of a tiny data set are too short to show a stall
+MAX_LOSS = 700  # the exponential of a larger cross-entropy overflows, and no model that learns comes near it
+_TITLES = TITLES | {WORST_GROUP_METRIC: "worst group's accuracy", SMOOTHED_METRIC: "smoothed"}
+Evaluation = tuple[float, float, float]  # its epoch, its score (the higher the better) and its loss
 
 
-def epochs_without_improvement(log_history: Sequence[Mapping[str, Any]], args: TrainingArguments) -> float:
-    """Count the epochs since an evaluation last improved the chosen metric, or clearly lowered the loss.
+def epochs_without_improvement(evaluations: Sequence[Evaluation]) -> float:
+    """Count the epochs since an evaluation last improved the score, or clearly lowered the loss.
 
     The loss counts too because accuracy on a small validation set can stand still while the model learns.
     """
-    evaluations = [entry for entry in log_history if "eval_loss" in entry]
-    metric = "eval_" + args.metric_for_best_model.removeprefix("eval_")
     best_score = -np.inf
     best_loss = np.inf
-    improved_at = latest = 0.0
-    for entry in evaluations:
-        latest = entry.get("epoch", 0.0)
-        score = entry[metric] if args.greater_is_better else -entry[metric]
+    improved_at = epoch = 0.0
+    for epoch, score, loss in evaluations:
         if score > best_score:
             best_score = score
-            improved_at = latest
-        if entry["eval_loss"] < best_loss * (1 - LOSS_TOLERANCE):
-            best_loss = entry["eval_loss"]
-            improved_at = latest
-    return latest - improved_at
+            improved_at = epoch
+        if loss < best_loss * (1 - LOSS_TOLERANCE):
+            best_loss = loss
+            improved_at = epoch
+    return epoch - improved_at
+
+
+def has_stalled(evaluations: Sequence[Evaluation], state: TrainerState, patience: int) -> bool:
+    epochs = epochs_without_improvement(evaluations)
+    steps = epochs * state.max_steps / state.num_train_epochs
+    return epochs >= patience and steps >= MIN_STEPS and state.global_step < state.max_steps
+
+
+def _stop(control: TrainerControl) -> None:
+    control.should_training_stop = True
+    # Trainer would train on from a checkpoint of this step. From the one before, it stops here again.
+    control.should_save = False
 
 
 class StopWhenValidationStalls(TrainerCallback):
@@ -59,23 +70,30 @@ class StopWhenValidationStalls(TrainerCallback):
         self.patience = patience
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        stalled = epochs_without_improvement(state.log_history, args)
-        stalled_steps = stalled * state.max_steps / state.num_train_epochs
-        if stalled >= self.patience and stalled_steps >= MIN_STEPS and state.global_step < state.max_steps:
-            say(f"  Validation has not improved since epoch {state.epoch - stalled:.3g}, so training stops.")
-            control.should_training_stop = True
-            # Trainer would train on from a checkpoint of this step. From the one before, it stops here again.
-            control.should_save = False
+        metric = "eval_" + args.metric_for_best_model.removeprefix("eval_")
+        sign = 1 if args.greater_is_better else -1
+        evaluations = [
+            (entry.get("epoch", 0.0), sign * entry[metric], entry["eval_loss"])
+            for entry in state.log_history
+            if "eval_loss" in entry
+        ]
+        if has_stalled(evaluations, state, self.patience):
+            since = state.epoch - epochs_without_improvement(evaluations)
+            say(f"  Validation has not improved since epoch {since:.3g}, so training stops.")
+            _stop(control)
 
 
-MAX_LOSS = 700  # the exponential of a larger loss overflows, and no model that learns comes near it
-_METRIC_FORMATS = {
-    "eval_accuracy": "accuracy {:.1%}",
-    f"eval_{WORST_GROUP_METRIC}": "worst group's accuracy {:.1%}",
-    f"eval_{SMOOTHED_METRIC}": "smoothed {:.1%}",
-    "eval_micro_f1": "micro F1 {:.3f}",
-    "eval_rmse": "RMSE {:.4g}",
-}
+class StopAfter(TrainerCallback):
+    """Ends training after a share of its steps. Unlike a lower number of epochs, that leaves the schedule as it is."""
+
+    def __init__(self, share: float) -> None:
+        self.share = share
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if round(self.share * state.max_steps) <= state.global_step < state.max_steps:
+            _stop(control)
+
+    on_epoch_end = on_step_end
 
 
 def _progress_bar(args: TrainingArguments, total: int, unit: str, initial: int = 0) -> tqdm:
@@ -83,7 +101,7 @@ def _progress_bar(args: TrainingArguments, total: int, unit: str, initial: int =
     return tqdm(total=total, initial=initial, unit=unit, leave=False, dynamic_ncols=True, disable=disable)
 
 
-class Console(TrainerCallback):
+class Console(ProgressCallback):
     """Shows one progress bar at a time, and prints a line for each epoch."""
 
     training_bar: tqdm | None = None
@@ -122,7 +140,12 @@ class Console(TrainerCallback):
         line = f"  epoch {round(state.epoch or 0, 2):g}"
         if self.training_loss is not None:
             line += f"  training loss {self.training_loss:.3f}"
-        metrics = [form.format(logs[name]) for name, form in _METRIC_FORMATS.items() if name in logs]
+        shown = ["accuracy", "rmse", WORST_GROUP_METRIC, str(args.metric_for_best_model).removeprefix("eval_")]
+        metrics = [
+            f"{_TITLES[name]} {format_metric(name, logs[f'eval_{name}'])}"
+            for name in dict.fromkeys(shown)
+            if name in _TITLES and f"eval_{name}" in logs
+        ]
         if metrics:
             line += f"  validation loss {logs.get('eval_loss', torch.nan):.3f}, {', '.join(metrics)}"
         awaits_evaluation = control.should_evaluate and not metrics
@@ -132,11 +155,15 @@ class Console(TrainerCallback):
 
 
 class TimeEstimate(TrainerCallback):
-    """Prints how long training will take, once a few steps have been timed. The first step is slow, and left out."""
+    """Prints how long training will take, once a few steps have been timed. The first step is slow, and left out.
+
+    `trainings` is the number of runs of this length that the job has still to do.
+    """
 
     TIMED_STEPS = 5
 
-    def __init__(self, may_stop_early: bool) -> None:
+    def __init__(self, may_stop_early: bool, trainings: float = 1) -> None:
+        self.trainings = trainings
         self.may_stop_early = may_stop_early
         self.step_ends: list[float] = []
 
@@ -146,11 +173,11 @@ class TimeEstimate(TrainerCallback):
         self.step_ends.append(time.monotonic())
         if len(self.step_ends) > self.TIMED_STEPS:
             step_seconds = (self.step_ends[-1] - self.step_ends[0]) / self.TIMED_STEPS
-            rest = duration(step_seconds * (state.max_steps - state.global_step))
+            rest = duration(step_seconds * (self.trainings * state.max_steps - state.global_step))
             epoch = duration(step_seconds * state.max_steps / state.num_train_epochs)
             total = f"about {rest}"
             if self.may_stop_early:
-                total = f"at most {rest} ({state.num_train_epochs} epochs). It stops when validation stops improving"
+                total = f"at most {rest}. It stops when validation stops improving"
             with tqdm.external_write_mode():
                 say(f"  An epoch takes about {epoch}, and training will take {total}.")
 
@@ -173,9 +200,10 @@ class StopIfDiverged(TrainerCallback):
         if not torch.stack([parameter.isfinite().all() for parameter in kwargs["model"].parameters()]).all():
             raise divergence_error(args, f"by step {state.global_step}, some parameters are not finite")
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: Any, metrics: dict, **__: Any) -> None:
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: Any, metrics: dict, **kw: Any) -> None:
         loss = metrics.get("eval_loss", 0)
-        if not loss < MAX_LOSS:  # which NaN fails too
+        has_classes = problem_for(unwrap_peft_model(kw["model"]).config).has_classes
+        if not loss < (MAX_LOSS if has_classes else np.inf):  # One large score makes a squared error of any size.
             raise divergence_error(args, f"at step {state.global_step}, the validation loss is {loss:.3g}")
 
 
@@ -199,8 +227,7 @@ class SaveOnSigterm(TrainerCallback):
     returns as if training had finished.
     """
 
-    def __init__(self, accelerator: Accelerator) -> None:
-        self.accelerator = accelerator
+    def __init__(self) -> None:
         self.received_signal = False  # in this process
         self.is_stopping = False  # in all processes
 
@@ -213,12 +240,12 @@ class SaveOnSigterm(TrainerCallback):
             self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self.is_stopping = bool(self.accelerator.reduce(torch.tensor(float(self.received_signal), device=args.device)))
+        self.is_stopping = bool(reduce(torch.tensor(float(self.received_signal), device=args.device)))
         control.should_save |= self.is_stopping
 
     def on_save(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
         if self.is_stopping:
-            self.accelerator.wait_for_everyone()
+            wait_for_everyone()
             self.on_train_end(args, state)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: Any, **__: Any) -> None:
@@ -228,38 +255,9 @@ class SaveOnSigterm(TrainerCallback):
             raise SystemExit(128 + signal.SIGTERM)
 
 
-@dataclass(frozen=True)
-class TrainerSetup:
-    """As `args.iwfit_setup`, it is called with each `InstanceWeightedTrainer` that is built with those arguments."""
-
-    function: Callable[[Trainer], None]
-
-    def __call__(self, trainer: Trainer) -> None:
-        self.function(trainer)
-
-    def __reduce__(self) -> tuple:
-        return type(None), ()  # Trainer pickles its arguments into training_args.bin
-
-
-def add_callbacks(
-    trainer: Trainer, metrics_take_batches: bool = False, save_on_sigterm: bool = False, patience: int = 0
-) -> None:
-    """Add a job's callbacks to the trainer, unless it has them already."""
-    present = {type(callback): callback for callback in trainer.callback_handler.callbacks}
-    if StopIfDiverged in present:
-        return
-    if trainer.args.get_process_log_level() > logging.INFO:
-        for stock_callback in present.keys() & {ProgressCallback, PrinterCallback}:
-            trainer.remove_callback(present[stock_callback])
-        trainer.add_callback(Console())
-        trainer.add_callback(TimeEstimate(may_stop_early=patience > 0))
-    trainer.add_callback(StopIfDiverged())
-    disabled = ["dataloader_drop_last"]
-    if metrics_take_batches:
-        disabled.append("eval_do_concat_batches")  # which takes quadratic time
-    trainer.add_callback(DisableForValidation(trainer.args, disabled))
-    if save_on_sigterm:
-        trainer.add_callback(SaveOnSigterm(trainer.accelerator))
-    if patience:
-        trainer.add_callback(StopWhenValidationStalls(patience))
-    trainer.announces_rule = False  # a job names it in terms of its flags
+def stage_callbacks(args: TrainingArguments, estimate: TimeEstimate | None) -> ExtraCallbacks:
+    """Return the callbacks that every training run of a job has."""
+    callbacks = ExtraCallbacks([StopIfDiverged(), DisableForValidation(args, ["dataloader_drop_last"])])
+    if args.get_process_log_level() > logging.INFO:  # else Trainer's own log is shown
+        callbacks += [Console(), estimate] if estimate else [Console()]
+    return callbacks

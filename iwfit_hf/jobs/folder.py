@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from transformers import TrainingArguments
 
-from ..history.resuming import STATE_FILE, check_checkpoint_files, last_complete_checkpoint
+from ..checkpoints import STATE_FILE, check_checkpoint_files, last_complete_checkpoint
 from ..history.storage import PRIVATE_FOLDER
 from ..hub.upload import hide_private_files
 from ..utils.files import read_versioned, versioned_json, write_text
@@ -137,7 +137,7 @@ def _require_same_job(folder: Path, description: Description, devices: int, sett
 
 
 def check(settings: Settings, args: TrainingArguments) -> dict:
-    """Check that the job may use its folder, without writing anything. Return the job's record, for `claim`."""
+    """Check that the job may use its folder, without writing anything. Return the job's record, for `write_record`."""
     folder = Path(args.output_dir)
     resume = args.resume_from_checkpoint
     if "output_dir" not in settings.given and _means_latest(resume):
@@ -179,26 +179,26 @@ def reserve_default_folder() -> str:
             raise InputError(f"No folder can be made in outputs/ ({error}). Pass --output_dir.") from error
 
 
-def claim(args: TrainingArguments, record: dict, settings: Settings) -> ExitStack:
-    """Lock the folder, write the job's record there, and return the lock.
-
-    `settings` has the defaults that were chosen since `check` made the record.
-    """
-    chosen = {
-        name: settings.flags[name] for name in record["settings"] if name not in {*settings.given, *record["files"]}
-    }
-    record = record | {"settings": record["settings"] | chosen}
+def claim(args: TrainingArguments, revisions: dict[str, str]) -> ExitStack:
+    """Lock the folder, and return the lock. `revisions` has the commit of each data set that came from the Hub."""
     folder = Path(args.output_dir)
     with lock(folder, _LOCK) as held:
         _refuse_overwriting(args)  # another job may have come since `check`
         if _is_resumable(folder) and (folder / RECORD).exists():
-            for name, revision in _read_record(folder, settings.job.command).get("revisions", {}).items():
-                if record["revisions"].get(name) != revision:
+            for name, revision in read_versioned(folder / RECORD, FORMAT_VERSION).get("revisions", {}).items():
+                if revisions.get(name) != revision:
                     raise InputError(
                         f"--{name} has changed on the Hub since {revision}. Start anew in another --output_dir."
                     )
         hide_private_files(folder)
-        # Checkpoints without a record may have been made with other flags, so they get none.
-        if _find(folder, RECORD) or not _find(folder, *_TRAINING_FILES):
-            write_text(folder / RECORD, versioned_json(record, FORMAT_VERSION))
         return held.pop_all()
+
+
+def write_record(args: TrainingArguments, record: dict, settings: Settings) -> None:
+    """Write the record that `check` made, with the defaults that `settings` has gained since."""
+    folder = Path(args.output_dir)
+    passed = {*settings.given, *record["files"]}
+    chosen = {name: settings.flags[name] for name in record["settings"] if name not in passed}
+    # Checkpoints without a record may have been made with other flags, so they get none.
+    if _find(folder, RECORD) or not _find(folder, *_TRAINING_FILES):
+        write_text(folder / RECORD, versioned_json(record | {"settings": record["settings"] | chosen}, FORMAT_VERSION))

@@ -1,104 +1,112 @@
 """A job: one run of `iwfit train` or `iwfit ulmfit`, from reading the data to the saved model."""
 
+import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from accelerate.utils import broadcast_object_list
-from transformers.trainer_utils import PredictionOutput
+from transformers import EvalPrediction, Trainer
 
-from ..evaluation.baseline import baseline_results
-from ..evaluation.calibration import fit_temperature
-from ..evaluation.passes import predict_in_order, predict_report_columns, report_columns
-from ..evaluation.problems import ClassificationProblem, Problem, RegressionProblem, SingleLabelProblem, problem_for
+from ..data.labels import SINGLE_LABEL
+from ..data.repeats import column_values
+from ..data.splits import CLUSTER, FOLD
+from ..evaluation.epochs import ComputeMetrics
+from ..evaluation.passes import predict_with_model, predict_with_trainer
+from ..evaluation.problems import PROBLEMS, LabelCounts, Scale, output_names, problem_for
+from ..evaluation.scores import Predictions
 from ..finetuning.config import changed_fields, is_word_model
-from ..hub.job_card import complete_card
 from ..report.groups import describe_weak_groups
-from ..report.saved_rows import TEST_AS_GIVEN_FILE, save_rows
-from ..report.sections import SECTIONS
+from ..report.saved_rows import save_job_rows
 from ..report.writing import review_job
 from ..trainer import InstanceWeightedTrainer
 from ..utils.files import naming_file_in_errors
-from ..utils.messages import listing, plain_errors, say
-from ..utils.sharding import is_sharded
-from ..utils.workarounds import zero3_init_disabled
-from ..weighting.groups import read_groups, subgroup_accuracies
-from . import backbones, folder, push, results
+from ..utils.messages import InputError, listing, plain_errors, plain_uncaught_errors, say
+from ..utils.workarounds import is_sharded, zero3_init_disabled
+from ..weighting.config import default_rule
+from ..weighting.groups import read_groups
+from . import backbones, callbacks, folder, heads, push, results, stages
 from .arguments import choose_metric, describe_idle_flags, require_a_batch, require_known_metric, training_arguments
 from .backbones import Backbone
-from .callbacks import TrainerSetup, divergence_error
 from .encoding import PaddingCollator, encode
 from .flags import Flags, JobSettings
-from .heads import Scale, apply_temperature, output_names, rescale
+from .folds import BuildTrainer, CrossValidation, EpochJudge, OutOfFold, without_validation
 from .parsing import start_job
-from .predict import predict_logits
 from .seen_texts import SeenTexts
 from .settings import Settings
-from .stages import add_classifier_callbacks, fine_tuning_arguments
 from .target import Target
 
 
 class Job:
-    """The steps that `iwfit train` and `iwfit ulmfit` share.
+    """The steps that `iwfit train` and `iwfit ulmfit` share. `run` shows their order.
 
-    A script calls `pretrain`, `trainer_arguments`, `test_accuracy` and `finish`, and trains between the last two.
+    Args:
+        flags: The user's flags, by name.
 
     Attributes:
         args: The `TrainingArguments` of fine-tuning.
-        model: The model. A script may replace it before `trainer_arguments`, for example to wrap it with LoRA.
+        model: The model. A script may replace it after `pretrain`, for example to wrap it with LoRA.
         tokenizer: The model's tokenizer.
         weighting: The `WeightingConfig` that the flags ask for.
         finetuning: The `FineTuningConfig` that the flags ask for.
     """
 
-    _seen: SeenTexts  # the texts that the model will have seen by the job's end
-
     _own_settings: ClassVar[type[JobSettings]]
+    _seen: SeenTexts  # the texts that the model will have seen by the job's end
 
     @classmethod
     def from_command_line(cls, argv: Sequence[str] | None = None) -> Self:
         """Parse the flags, read the data and build the model. Bad input ends the program with a message.
 
         Args:
-            argv: The flags. By default, those of `sys.argv`.
+            argv: The flags. By default they are those of `sys.argv`, and bad input gives a message in later steps too.
         """
+        if argv is None:
+            argv = sys.argv[1:]
+            plain_uncaught_errors()
         with plain_errors():
-            return cls(start_job(cls._own_settings, sys.argv[1:] if argv is None else argv))
+            return cls(start_job(cls._own_settings, argv))
 
     def __init__(self, flags: Flags) -> None:
         settings = self._complete_flags(flags, folder.stored_defaults(flags, self._own_settings.command))
         self._settings = settings
         self._stages: list[str] = []  # for the card: a sentence on each thing that precedes fine-tuning
+        self._results: dict[str, Any] = {}
+        self._arguments: dict[str, Any] = {}
+        self._out_of_fold: OutOfFold | None = None
+        self._lock = ExitStack()
         self.args = training_arguments(settings)
-        is_main_process = self.args.process_index == 0
-        record = folder.check(settings, self.args) if is_main_process else {}
+        self._record = folder.check(settings, self.args) if self.args.process_index == 0 else {}
         with zero3_init_disabled():
             self._target, self._start = self._prepare()
-        if self._settings.training != settings.training:  # some defaults depend on the data
+        self._choose_defaults()
+        if self._settings.training != settings.training:
             self.args = training_arguments(self._settings)
         for line in describe_idle_flags(self._settings):
             say(line)
         self.model = self._start.model
         self.tokenizer = self._start.tokenizer
-        self.weighting = self._target.weighting
         self.finetuning = self._settings.finetuning
-        self._results: dict[str, Any] = {"rule": self.weighting.rule_name, **self._target.left_out}
+        self.weighting = replace(  # with the data's spelling of classes and columns
+            self._settings.weighting,
+            class_weights=self._target.weighting.class_weights,
+            group_column=self._target.weighting.group_column,
+        )
         choose_metric(self.args, self._settings, self._target.problem, self._target.validates_by_group)
         require_a_batch(self.args, len(self._target.splits["train"]))
-        self._lock = ExitStack()
-        if is_main_process:
+        if self.args.process_index == 0:
             if "output_dir" not in settings.given:
                 self.args.output_dir = folder.reserve_default_folder()
             if self.args.push_to_hub:
                 push.open_repo(self.args, self.args.output_dir, self.tokenizer)
-            self._lock = folder.claim(self.args, record | {"revisions": self._target.revisions}, self._settings)
-            self._seen.save(self.args.output_dir)
+            self._lock = folder.claim(self.args, self._target.revisions)
+            self._write_record()
         [self.args.output_dir] = broadcast_object_list([self.args.output_dir])  # the other processes wait here
+        self._print_devices()
 
     @staticmethod
     def _complete_flags(given: Flags, stored: Flags) -> Settings:
@@ -106,23 +114,56 @@ class Job:
         raise NotImplementedError
 
     def _prepare(self) -> tuple[Target, Backbone]:
-        """Read the data, build the starting model, set `_seen`, and resolve the settings that are `AUTO`."""
+        """Read the data, build the starting model, set `_seen`, and add the defaults that depend on them."""
         raise NotImplementedError
 
-    def pretrain(self) -> None:
-        """Run the stages before fine-tuning, and update `model`. A stage that has finished is loaded instead."""
+    def _hold_rows_out(self) -> Target:
+        """Read the target again without folds, and set `_seen` and the settings to match."""
         raise NotImplementedError
+
+    @property
+    def _counts(self) -> LabelCounts:
+        return LabelCounts.from_split(self._target.splits["train"], self._target.weighting)
+
+    def _choose_defaults(self) -> None:
+        """Add the defaults that depend on the labels, and on whether training may stop early."""
+        defaults: dict[str, Any] = {}
+        counts = self._counts
+        if counts.accuracy_misleads:
+            defaults["metric_for_best_model"] = PROBLEMS[self._target.problem].epoch_metric(counts)
+        patience = self._settings.job.early_stopping_patience
+        if patience:  # The rules would otherwise spread their course over epochs that are never reached.
+            defaults["mixing_epochs"] = max(3, patience + 1)
+        self._settings = self._settings.with_defaults(**defaults)
+
+    def _write_record(self) -> None:
+        folder.write_record(self.args, self._record | {"revisions": self._target.revisions}, self._settings)
+        self._seen.save(self.args.output_dir)
+
+    def _print_devices(self) -> None:
+        args = self.args
+        precision = "fp32" if args.mixed_precision == "no" else args.mixed_precision
+        if self.finetuning.bf16_steps:
+            precision = "bf16 (scores and saved weights are fp32)"
+        batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        say(
+            f"Device: {args.device}; precision: {precision}; processes: {args.world_size}; total batch size: {batch_size}"
+        )
 
     def run(self) -> dict[str, Any]:
         """Run the whole job, and return what it writes to `all_results.json`."""
+
+        def build_trainer(arguments: dict[str, Any]) -> InstanceWeightedTrainer:
+            return InstanceWeightedTrainer(**arguments, weighting=self.weighting, finetuning=self.finetuning)
+
         remedy = "Make room, and repeat the command with --resume_from_checkpoint true."
         with self._lock, naming_file_in_errors(self.args.output_dir, remedy):
-            if "metric_for_best_model" in self._settings.given:
-                metric = self._settings.training["metric_for_best_model"]
-                require_known_metric(metric, self._target.problem, self._target.validates_by_group)
+            require_known_metric(
+                self.args.metric_for_best_model, self._target.problem, self._target.validates_by_group
+            )
             self.pretrain()
-            arguments = self.trainer_arguments()
-            trainer = InstanceWeightedTrainer(**arguments, weighting=self.weighting, finetuning=self.finetuning)
+            self.cross_validate(build_trainer)
+            trainer = build_trainer(self.trainer_arguments())
             before = self.test_accuracy(trainer)
             trainer.train(self.checkpoint)
             return self.finish(trainer, before)
@@ -137,6 +178,37 @@ class Job:
         """The checkpoint that `--resume_from_checkpoint` asks for, if there is one."""
         return folder.checkpoint_to_resume(self.args)
 
+    def pretrain(self) -> None:
+        """Run the stages before fine-tuning, and update `model`. A stage that has finished is loaded instead."""
+        raise NotImplementedError
+
+    def cross_validate(self, build_trainer: BuildTrainer) -> None:
+        """If the job is scored by folds, train a copy of the model for each. Without this call it holds rows out.
+
+        Args:
+            build_trainer: Takes what `trainer_arguments` returns, and returns a trainer.
+        """
+        target = self._target
+        if not target.folds:
+            return
+        self._prepare_fine_tuning()
+        require_known_metric(self.args.metric_for_best_model, target.problem, target.validates_by_group)
+        say(f"  That is {target.folds + 1} trainings: one for each fold, to score the rows, and then one on all rows.")
+        splits = [split for split in (target.splits["train"], target.test_as_given) if split is not None]
+        column = self.weighting.group_column
+        self._out_of_fold = CrossValidation(
+            arguments=self._arguments,
+            build_trainer=build_trainer,
+            rows=self._test_rows + self._uncorrected_rows,
+            folds=np.concatenate([column_values(split, FOLD) for split in splits]),
+            judge=EpochJudge(
+                problem_for(self.model.config),
+                self.args.metric_for_best_model.removeprefix("eval_"),
+                read_groups(splits[0], column) if column else None,
+            ),
+            patience=self._settings.job.early_stopping_patience,
+        ).run()
+
     def trainer_arguments(self) -> dict[str, Any]:
         """Give the model the target's classes, and return `Trainer`'s keyword arguments for fine-tuning it.
 
@@ -145,22 +217,60 @@ class Job:
             trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting=job.weighting)
             ```
         """
-        arguments, self._test_rows = fine_tuning_arguments(self._backbone, self._target, self.args)
-        self._start = replace(self._backbone, labels=output_names(self.model.config))
-        # Not as `callbacks`, since users pass callbacks of their own beside these arguments.
-        self.args.iwfit_setup = TrainerSetup(self._install_guards)
-        self._print_plan(len(arguments["train_dataset"]))
+        if self._out_of_fold is None:
+            if self._target.folds:
+                self._do_without_folds()
+            self._prepare_fine_tuning()
+            job_callbacks = stages.classifier_callbacks(self.args, self._settings.job.early_stopping_patience)
+        else:
+            if self.model is not self._arguments["model"]:
+                raise InputError(
+                    "job.model is not the model that the folds have scored. Set it before cross_validate."
+                )
+            without_validation(self.args)
+            job_callbacks = callbacks.stage_callbacks(self.args, estimate=None)
+            job_callbacks.append(callbacks.StopAfter(self._out_of_fold.share_of_schedule))
+        if self._settings.training["enable_jit_checkpoint"]:
+            job_callbacks.append(callbacks.SaveOnSigterm())
+        if self.args.push_to_hub:
+            job_callbacks.append(push.model_uploader(self.args, self.args.output_dir, self.model, self.tokenizer))
+        self.args.extra_callbacks = job_callbacks  # not as `callbacks`, which a script may pass beside these arguments
         checkpoint = self.checkpoint
         if checkpoint:
             backbones.require_classes(checkpoint, self._start.labels)
             say(f"  Resuming from {checkpoint}")
-        return arguments
+        return dict(self._arguments)
 
-    def _print_plan(self, rows: int) -> None:
-        line = f"Fine-tuning on {rows:,} target rows"
-        if not self.weighting.is_unweighted:
-            weights = [f"rule {self.weighting.rule_name}", *self.weighting.fixed_weight_settings]
+    def _do_without_folds(self) -> None:
+        if "folds" in self._settings.given:
+            raise InputError("--folds needs a call of job.cross_validate(build_trainer) before trainer_arguments().")
+        say("This script does not call job.cross_validate, so it holds rows out in place of folds.")
+        self._target = self._hold_rows_out()
+        if self.args.process_index == 0:
+            self._write_record()
+
+    def _prepare_fine_tuning(self) -> None:
+        """Give the model its outputs, and tokenize the rows."""
+        target = self._target
+        self._arguments, self._test_rows = stages.fine_tuning_arguments(self._backbone, target, self.args)
+        self._start = replace(self._backbone, labels=output_names(self.model.config))
+        self._uncorrected_rows: list[dict] = []
+        if target.test_as_given is not None:
+            uncorrected = replace(target, splits={**target.splits, "test": target.test_as_given})
+            self._uncorrected_rows = encode(uncorrected, "test", self.model, self.tokenizer)
+        self._print_plan()
+
+    @property
+    def _rule(self) -> str:
+        return default_rule(self._target.problem) if self.weighting.rule is None else self.weighting.rule_name
+
+    def _print_plan(self) -> None:
+        line = f"Fine-tuning on {len(self._target.splits['train']):,} target rows"
+        if self._rule != "uniform" or self.weighting.has_fixed_weights:
+            weights = [f"rule {self._rule}", *self.weighting.fixed_weight_settings]
             line += f", with each row's loss weighted by --{' and --'.join(weights)}"
+        elif self.weighting.rule is None:
+            line += ", with --rule uniform, since weighting by the loss would shift this kind of prediction"
         say(line)
         flags = []
         for name, value in changed_fields(self.finetuning).items():
@@ -171,35 +281,33 @@ class Job:
         if flags:
             say(f"  Training uses {listing(flags)} (see --help_all).")
 
-    def _install_guards(self, trainer: InstanceWeightedTrainer) -> None:
-        """Give the trainer the job's callbacks, and the list of files that it may upload."""
-        sigterm = self._settings.training["enable_jit_checkpoint"]
-        add_classifier_callbacks(trainer, sigterm, self._settings.job.early_stopping_patience)
-        if self.args.push_to_hub:
-            trainer.add_callback(push.model_uploader(self.args, self.args.output_dir, self.model, self.tokenizer))
+    @property
+    def _scored(self) -> np.ndarray:
+        """Which of `_test_rows` count. With folds, those that the starting model was trained on do not."""
+        if self._target.folds:
+            return column_values(self._target.splits["train"], FOLD) >= 0
+        return np.ones(len(self._test_rows), bool)
 
     def test_accuracy(self, trainer: InstanceWeightedTrainer) -> float:
-        """Return the model's accuracy on the test rows, or its RMSE for regression. It has no effect on training.
+        """Return the model's accuracy on the test rows. For regression it is the RMSE, despite the name.
+
+        It has no effect on training. With folds, a trained model has no test rows, and gets the out-of-fold score.
 
         Args:
             trainer: A trainer that was built from `trainer_arguments()`.
         """
-        self._install_guards(trainer)  # a stock Trainer has none yet
-        if is_sharded(self._settings.training) and trainer.state.global_step == 0:
+        stages.add_classifier_callbacks(trainer)  # a stock Trainer has none yet
+        if self._out_of_fold and trainer.state.global_step:
+            logits = self._out_of_fold.logits[: len(self._test_rows)]
+        elif is_sharded(self._settings.training) and not trainer.state.global_step:
             # A model that Trainer has sharded for an evaluation cannot be trained afterwards.
-            rows = [{name: row[name] for name in row if name != "labels"} for row in self._test_rows]
             model = self.model.to(self.args.device).eval()
-            logits = predict_logits(
-                model, rows, PaddingCollator.for_model(model, self.tokenizer), self.args.per_device_eval_batch_size
-            )
+            collator = PaddingCollator.for_model(model, self.tokenizer)
+            logits = predict_with_model(model, self._test_rows, collator, self.args.per_device_eval_batch_size)
         else:
-            with torch.random.fork_rng(devices=[]):  # a data loader draws a number, which would change later dropout
-                logits = predict_in_order(trainer, self._test_rows).predictions
-            with suppress(AttributeError):
-                del trainer.model_preparation_time  # it would join every later log
-        problem = problem_for(self.model.config)
-        true = problem.decode_labels(np.array([row["labels"] for row in self._test_rows]))
-        return problem.compute_metric(problem.main_metric, true, problem.decode_logits(logits))
+            logits = predict_with_trainer(trainer, self._test_rows)
+        scored = Predictions.of(self._test_rows, logits)[self._scored]
+        return problem_for(self.model.config).main_score(scored.labels, scored.logits)
 
     def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
         """Calibrate and score the trained model, save its folder, push it if asked, and print a summary.
@@ -212,103 +320,138 @@ class Job:
             The content of `all_results.json`.
         """
         out = Path(self.args.output_dir)
+        target = self._target
+        logits = self._calibrated_logits(trainer)
         problem = problem_for(self.model.config)
-        if self._settings.job.calibrate and isinstance(problem, ClassificationProblem):
-            self._calibrate(trainer, problem)
-        validation = self._predict(trainer, trainer.eval_dataset, "eval")
-        test = self._predict(trainer, self._test_rows, "test")
-        self._results |= results.final_results(trainer, problem, validation, test, accuracy_before)
+        self._results |= self._score(trainer, logits, accuracy_before)
         trainer.log({f"test_{name}": self._results[f"test_{name}"] for name in [*problem.metrics, "loss"]})
-        self._save_rows(trainer, problem, validation, test)
-        self._score_test_as_given(trainer, problem)
-        is_main_process = trainer.is_world_process_zero()
-        baseline = baseline_results(self._target, self._settings.data_seed) if is_main_process else {}
-        self._results |= broadcast_object_list([baseline])[0]
+        rows = save_job_rows(
+            trainer, target.splits, logits, self._settings.job.corrections or [], target.test_as_given
+        )
         self._save_model(trainer)
+
+        is_main_process = trainer.is_world_process_zero()
+        about_groups: list[str] = []
         if is_main_process:
-            about_groups = self._review_rows(trainer, problem, test)
-            complete_card(out, self.model.config, self.tokenizer.model_max_length, self._results)
+            self._results |= self._score_baseline()
+            if problem.name == SINGLE_LABEL:
+                self._results["suspect_label_share"], weak_groups = review_job(rows, trainer.loss_history)
+                about_groups = describe_weak_groups(weak_groups)
+        [self._results] = broadcast_object_list([self._results])
+        self._write_card(trainer)
+        if is_main_process:
             if self.args.push_to_hub and not results.why_useless(self._results):
                 push.push_model(self.args, out, self.model, self.tokenizer, self._results)
             results.write_results(out, self._results)
+            self._delete_working_files()
             results.summarize(self._results, problem, out, is_word_model(self.model.config), about_groups)
-            results.warn_if_useless(self._results, problem, test)
         self._lock.close()
         if self.args.push_to_hub:
             push.require_useful(self._results, out)
         return self._results
 
-    def _predict(self, trainer: InstanceWeightedTrainer, rows: list[dict], prefix: str) -> PredictionOutput:
-        output = predict_in_order(trainer, rows, prefix)
-        if not np.isfinite(output.predictions).all():
-            raise divergence_error(self.args, "the final model's outputs are not finite")
-        return output
+    def _predict(self, trainer: Trainer, rows: list[dict]) -> np.ndarray:
+        logits = predict_with_trainer(trainer, rows)
+        if not np.isfinite(logits).all():
+            raise callbacks.divergence_error(self.args, "the final model's outputs are not finite")
+        return logits
 
-    def _calibrate(self, trainer: InstanceWeightedTrainer, problem: ClassificationProblem) -> None:
-        validation = self._predict(trainer, trainer.eval_dataset, "eval")
-        true = problem.decode_labels(validation.label_ids)
-        self._results["temperature"] = fit_temperature(*problem.as_softmax_inputs(true, validation.predictions))
-        apply_temperature(self.model, self._results["temperature"])
+    def _held_out_logits(self, trainer: Trainer) -> dict[str, np.ndarray]:
+        """Return the logits of each scored split, and of any uncorrected rows, from a model that never saw them."""
+        if self._out_of_fold is None:
+            splits = {
+                "validation": trainer.eval_dataset,
+                "test": self._test_rows,
+                "uncorrected": self._uncorrected_rows,
+            }
+            return {name: self._predict(trainer, rows) for name, rows in splits.items() if len(rows)}
+        train, uncorrected = np.split(self._out_of_fold.logits.copy(), [len(self._test_rows)])
+        unscored = np.flatnonzero(~self._scored)
+        if len(unscored):  # The report ranks these too.
+            train[unscored] = self._predict(trainer, [self._test_rows[index] for index in unscored])
+        return {"train": train} | ({"uncorrected": uncorrected} if len(uncorrected) else {})
 
-    def _save_rows(
-        self, trainer: InstanceWeightedTrainer, problem: Problem, validation: PredictionOutput, test: PredictionOutput
-    ) -> None:
-        """Save the target's rows with the final model's predictions, for `iwfit report` and `iwfit evaluate`."""
-        section = SECTIONS[problem.name]
-        train = predict_report_columns(trainer, trainer.train_dataset, section)
-        assert train
-        scores = {
-            "train": train,
-            "validation": report_columns(validation, section),
-            "test": report_columns(test, section),
-        }
-        if isinstance(problem, RegressionProblem):
-            for columns in scores.values():
-                columns["prediction"] = problem.decode_logits(np.asarray(columns["prediction"]))
-        if trainer.is_world_process_zero():
-            out = Path(self.args.output_dir)
-            label2id = self.model.config.label2id
-            corrections = self._settings.job.corrections or []
-            save_rows(out, trainer.loss_history, self._target.splits, label2id, scores, corrections)
-            if self._target.test_as_given is not None:
-                splits = {"test": self._target.test_as_given}
-                save_rows(out, trainer.loss_history, splits, label2id, {"test": {}}, [], TEST_AS_GIVEN_FILE)
-
-    def _score_test_as_given(self, trainer: InstanceWeightedTrainer, problem: Problem) -> None:
-        """Score the uncorrected test rows too, since corrections that a model suggested flatter that model."""
-        if self._target.test_as_given is None:
-            return
-        uncorrected = replace(self._target, splits={**self._target.splits, "test": self._target.test_as_given})
-        output = self._predict(trainer, encode(uncorrected, "test", self.model, self.tokenizer), "test")
-        scores = problem.score(problem.decode_labels(output.label_ids), output.predictions)
-        self._results |= {f"test_{name}_as_given": scores[name] for name in [*problem.metrics, "samples"]}
-
-    def _review_rows(self, trainer: InstanceWeightedTrainer, problem: Problem, test: PredictionOutput) -> list[str]:
-        """Add the worst group's score and the share of suspect labels to the results. Return lines about groups."""
-        if not isinstance(problem, SingleLabelProblem):
-            return []
-        lines = []
-        column = self.weighting.group_column
-        if column and column in self._target.splits["test"].column_names:
-            labels = np.array(problem.output_names)[test.label_ids]
-            correct = problem.decode_logits(test.predictions) == test.label_ids
-            worst = subgroup_accuracies(read_groups(self._target.splits["test"], column), labels, correct).iloc[0]
-            self._results["test_worst_group_accuracy"] = float(worst["accuracy"])
-            lines.append(
-                f"The worst group has an accuracy of {worst['accuracy']:.1%}: the {worst['rows']:,} test rows whose "
-                f"{column} is {worst['group']!r} and whose label is {worst['class']!r}."
-            )
-        self._results["suspect_label_share"], weak_groups = review_job(
-            Path(self.args.output_dir), trainer.loss_history
+    def _predictions(self, trainer: Trainer, logits: dict[str, np.ndarray], name: str) -> Predictions:
+        """Join the logits of "validation", "test" or "uncorrected" to their labels and clusters."""
+        target = self._target
+        if target.folds and name != "uncorrected":
+            name = "train"
+        rows = {"validation": trainer.eval_dataset, "uncorrected": self._uncorrected_rows}.get(name, self._test_rows)
+        split = target.test_as_given if name == "uncorrected" else target.splits[name]
+        predictions = Predictions.of(
+            rows, logits[name], column_values(split, CLUSTER) if name != "validation" else None
         )
-        return lines + describe_weak_groups(weak_groups)
+        return predictions[column_values(split, FOLD) >= 0] if target.folds else predictions
+
+    def _calibrated_logits(self, trainer: Trainer) -> dict[str, np.ndarray]:
+        """Calibrate the model, and return `_held_out_logits` as its output layer now gives them."""
+        logits = self._held_out_logits(trainer)
+        validation = self._predictions(trainer, logits, "validation")
+        adjustment = heads.calibrate(self.model, validation, self._counts, self._settings.job.calibrate)
+        if getattr(self.model.config, "direction", None) == "both":  # It averages its two layers' probabilities.
+            return self._held_out_logits(trainer)
+        return {name: adjustment.logits(values) for name, values in logits.items()}
+
+    def _score(self, trainer: Trainer, logits: dict[str, np.ndarray], before: float) -> dict[str, Any]:
+        target = self._target
+        found = {"rule": self._rule, "folds": target.folds, **target.left_out, **results.training_results(trainer)}
+        if self._out_of_fold:
+            found["chosen_on_validation"] = self._out_of_fold.was_chosen
+            found["still_improving"] = self._out_of_fold.still_improving
+        validation = self._predictions(trainer, logits, "validation")
+        test = self._predictions(trainer, logits, "test")
+        if trainer.compute_metrics and not isinstance(trainer.compute_metrics, ComputeMetrics):  # a script's own
+            for prefix, scored in [("eval", validation), ("test", test)]:
+                metrics = trainer.compute_metrics(EvalPrediction(scored.logits, scored.labels))
+                found |= {f"{prefix}_{name}": float(value) for name, value in metrics.items()}
+        column = self.weighting.group_column
+        split = target.splits["train" if target.folds else "test"]
+        return found | results.held_out_results(
+            problem_for(self.model.config),
+            self._counts,
+            validation,
+            test,
+            before,
+            unseen=target.unseen_test,
+            groups=(column, read_groups(split, column)[self._scored]) if column in split.column_names else None,
+            # Corrections that a model has suggested flatter that model.
+            as_given=self._predictions(trainer, logits, "uncorrected") if "uncorrected" in logits else None,
+        )
+
+    def _score_baseline(self) -> dict[str, float]:
+        target = self._target
+        train = target.splits["train"]
+        if target.folds:
+            folds = column_values(train, FOLD)
+            pairs = [
+                (train.select(np.flatnonzero(folds != fold)), train.select(np.flatnonzero(folds == fold)))
+                for fold in range(target.folds)
+            ]
+        else:
+            pairs = [(train, target.splits["test"])]
+        return results.baseline_results(
+            self._counts, pairs, self._settings.data_seed, bool(self.weighting.weight_column)
+        )
 
     def _save_model(self, trainer: InstanceWeightedTrainer) -> None:
         """Save a folder that needs nothing else: scores in their own units, and an adapter merged into its base."""
-        rescale(self.model, Scale())
+        heads.rescale(self.model, Scale())
         if hasattr(self.model, "merge_and_unload"):
             self.model = trainer.model = self.model.merge_and_unload()
             for adapter_file in Path(self.args.output_dir).glob("adapter_*"):  # from a push during training
                 adapter_file.unlink(missing_ok=True)
         trainer.save_model(_internal_call=True)  # which does not push
-        trainer.create_model_card()
+
+    def _write_card(self, trainer: InstanceWeightedTrainer) -> None:
+        is_local = Path(self._settings.job.model_name_or_path or "").joinpath("config.json").exists()
+        origin = ["Started from a local model."] if self._stages and is_local else []
+        trainer.create_model_card(results=self._results, stages=[*origin, *self._stages])
+
+    def _delete_working_files(self) -> None:
+        """Delete the folds' logits, and the checkpoints unless the user has asked for them."""
+        for fold in Path(self.args.output_dir, "_stages").glob("fold-*"):
+            shutil.rmtree(fold)
+        names = ("save_strategy", "save_steps", "save_total_limit", "save_only_model")
+        defaults = self._settings.training
+        if not any(name in self._settings.given or getattr(self.args, name) != defaults[name] for name in names):
+            stages.delete_checkpoints(self.args)

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel, set_seed
 
 from ..data.loading import load_corpus
 from ..data.repeats import table_keys, text_keys
-from ..evaluation.problems import problem_for
+from ..evaluation.problems import Scale, problem_for
 from ..finetuning.config import can_fit_head
 from ..finetuning.layer_groups import find_layer_groups, frozen
 from ..jobs import backbones, folder
@@ -25,7 +25,7 @@ from ..jobs.arguments import stage_arguments
 from ..jobs.backbones import Backbone
 from ..jobs.encoding import all_texts
 from ..jobs.flags import Flags, ULMFiTSettings
-from ..jobs.heads import Scale, rescale
+from ..jobs.heads import rescale
 from ..jobs.job import Job
 from ..jobs.seen_texts import HELD_OUT, SeenTexts, held_out_keys
 from ..jobs.settings import AUTO, Settings
@@ -35,7 +35,7 @@ from ..models import AWDLSTMConfig, AWDLSTMForCausalLM
 from ..models.tokenizer import extend_vocabulary, train_word_tokenizer, warn_of_unknown_tokens
 from ..trainer import InstanceWeightedTrainer
 from ..utils.messages import InputError, say
-from ..utils.sharding import is_sharded
+from ..utils.workarounds import is_sharded
 from .language_model import (
     grow_embedding,
     is_masked,
@@ -233,6 +233,10 @@ class ULMFiTJob(Job):
                     Path(self.args.output_dir, "_stages/general")
                 )
             self._run_language_stage("general", self._corpus, self._corpus_validation)
+            self._stages.append(
+                f"ULMFiT, stage one: a language model, trained on {len(self._corpus):,} general texts for "
+                f"{job.general_epochs:g} epochs."
+            )
         if isinstance(self._language_models["forward"], AWDLSTMForCausalLM):
             self._add_target_words()
         warn_of_unknown_tokens(self.tokenizer, all_texts(self._target.splits["test"]), "the test rows")
@@ -240,6 +244,10 @@ class ULMFiTJob(Job):
             if self.args.should_save:
                 self._seen.save(Path(self.args.output_dir, "_stages/target"))
             self._run_language_stage("target", self._texts, list(all_texts(self._target.splits["validation"])))
+            self._stages.append(
+                f"ULMFiT, stage two: a language model, fine-tuned on {len(self._texts):,} texts of the task for "
+                f"{job.lm_epochs:g} epochs."
+            )
         if job.bidirectional:
             self._train_backward_classifier()
         set_seed(self.args.seed)

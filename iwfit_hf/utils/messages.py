@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import TracebackType
 
 
 class InputError(ValueError):
@@ -89,12 +90,29 @@ def is_user_error(error: BaseException) -> bool:
     return isinstance(error, InputError)
 
 
+def _needs_traceback(error: BaseException) -> bool:
+    return not is_user_error(error) or bool(os.environ.get("IWFIT_TRACEBACK"))
+
+
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """Exit with the message alone on a user's error. A bug keeps its traceback."""
     try:
         yield
     except Exception as error:
-        if not is_user_error(error) or os.environ.get("IWFIT_TRACEBACK"):
+        if _needs_traceback(error):
             raise
         raise SystemExit(printable(f"error: {error}")) from None
+
+
+def plain_uncaught_errors() -> None:
+    """Do as `plain_errors` for the rest of a script."""
+    print_traceback = sys.excepthook
+
+    def print_error(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if _needs_traceback(error):
+            print_traceback(kind, error, traceback)
+        else:
+            print(printable(f"error: {error}"), file=sys.stderr)
+
+    sys.excepthook = print_error
