@@ -1,5 +1,6 @@
 """Instance-weighted fine-tuning (IW-Fit) and ULMFiT for the Hugging Face Trainer."""
 
+from .classifier import TextClassifier
 from .data.loading import load_text_dataset
 from .finetuning.config import FineTuningConfig
 from .history.callback import LossHistoryCallback
@@ -45,6 +46,7 @@ __all__ = [
     "TextCNNConfig",
     "TextCNNForSequenceClassification",
     "TextCNNModel",
+    "TextClassifier",
     "TransferJob",
     "ULMFiTJob",
     "WeightingConfig",

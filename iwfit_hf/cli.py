@@ -21,7 +21,7 @@ from .jobs.flags import (
     ULMFiTSettings,
 )
 from .jobs.parsing import add_fields, add_read_options, job_parser, parse, start_command, start_job
-from .utils.messages import listing, plain_errors, say
+from .utils.messages import plain_errors
 
 
 def train(argv: Sequence[str]) -> None:
@@ -80,19 +80,12 @@ def report(argv: Sequence[str]) -> None:
     parser.add_argument("--format", choices=["csv", "parquet"], default="csv", help="of the table")
     flags = start_command(parser, argv)
     from .compare.summary import is_comparison, write_summary
-    from .report.groups import describe_weak_groups
-    from .report.writing import write
+    from .report.writing import report_on_folder
 
     if is_comparison(Path(flags["folder"])):
         write_summary(Path(flags["folder"]))
-        return
-    written = write(flags["folder"], None, flags["format"])
-    say(f"Wrote {written.page} and {written.table}")
-    if written.worth_a_look:
-        say(f"Rows worth a look: {listing(f'{rows:,} {split}' for split, rows in written.worth_a_look.items())}")
-    for line in describe_weak_groups(written.weak_groups):
-        say(line)
-    say("Correct rows on the page or in the table, and train again with --corrections FILE.")
+    else:
+        report_on_folder(flags["folder"], flags["format"])
 
 
 def parse_comparison(argv: Sequence[str]) -> tuple[ComparisonSettings, Flags, dict[str, Flags]]:

@@ -19,6 +19,7 @@ from transformers import (
     TrainingArguments,
 )
 from transformers.trainer_utils import unwrap_peft_model
+from transformers.utils import is_in_notebook
 
 from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
 from ..evaluation.problems import problem_for
@@ -97,7 +98,9 @@ class StopAfter(TrainerCallback):
 
 
 def _progress_bar(args: TrainingArguments, total: int, unit: str, initial: int = 0) -> tqdm:
-    disable = True if args.disable_tqdm or args.process_index > 0 else None  # with None, only a terminal shows it
+    disable = False if is_in_notebook() else None  # with None, only a terminal shows it
+    if args.disable_tqdm or args.process_index > 0:
+        disable = True
     return tqdm(total=total, initial=initial, unit=unit, leave=False, dynamic_ncols=True, disable=disable)
 
 

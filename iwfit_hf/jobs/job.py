@@ -10,15 +10,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from accelerate.utils import broadcast_object_list
-from transformers import EvalPrediction, Trainer
 
 from ..data.labels import SINGLE_LABEL
 from ..data.repeats import column_values
-from ..data.splits import CLUSTER, FOLD
-from ..evaluation.epochs import ComputeMetrics
+from ..data.splits import FOLD
 from ..evaluation.passes import predict_with_model, predict_with_trainer
-from ..evaluation.problems import PROBLEMS, LabelCounts, Scale, output_names, problem_for
-from ..evaluation.scores import Predictions
+from ..evaluation.problems import PROBLEMS, Scale, output_names, problem_for
 from ..finetuning.config import changed_fields, is_word_model
 from ..report.groups import describe_weak_groups
 from ..report.saved_rows import save_job_rows
@@ -32,10 +29,11 @@ from ..weighting.groups import read_groups
 from . import backbones, callbacks, folder, heads, push, results, stages
 from .arguments import choose_metric, describe_idle_flags, require_a_batch, require_known_metric, training_arguments
 from .backbones import Backbone
-from .encoding import PaddingCollator, encode
+from .encoding import PaddingCollator
 from .flags import Flags, JobSettings
 from .folds import BuildTrainer, CrossValidation, EpochJudge, OutOfFold, without_validation
 from .parsing import start_job
+from .scoring import Scoring, label_counts
 from .seen_texts import SeenTexts
 from .settings import Settings
 from .target import Target
@@ -57,6 +55,8 @@ class Job:
 
     _own_settings: ClassVar[type[JobSettings]]
     _seen: SeenTexts  # the texts that the model will have seen by the job's end
+    _arguments: dict[str, Any]  # `Trainer`'s, once the model has its outputs
+    _scoring: Scoring  # likewise
 
     @classmethod
     def from_command_line(cls, argv: Sequence[str] | None = None) -> Self:
@@ -76,7 +76,6 @@ class Job:
         self._settings = settings
         self._stages: list[str] = []  # for the card: a sentence on each thing that precedes fine-tuning
         self._results: dict[str, Any] = {}
-        self._arguments: dict[str, Any] = {}
         self._out_of_fold: OutOfFold | None = None
         self._lock = ExitStack()
         self.args = training_arguments(settings)
@@ -121,14 +120,10 @@ class Job:
         """Read the target again without folds, and set `_seen` and the settings to match."""
         raise NotImplementedError
 
-    @property
-    def _counts(self) -> LabelCounts:
-        return LabelCounts.from_split(self._target.splits["train"], self._target.weighting)
-
     def _choose_defaults(self) -> None:
         """Add the defaults that depend on the labels, and on whether training may stop early."""
-        defaults: dict[str, Any] = {}
-        counts = self._counts
+        defaults: dict[str, Any] = {"rule": self._settings.weighting.rule or default_rule(self._target.problem)}
+        counts = label_counts(self._target)
         if counts.accuracy_misleads:
             defaults["metric_for_best_model"] = PROBLEMS[self._target.problem].epoch_metric(counts)
         patience = self._settings.job.early_stopping_patience
@@ -144,11 +139,10 @@ class Job:
         args = self.args
         precision = "fp32" if args.mixed_precision == "no" else args.mixed_precision
         if self.finetuning.bf16_steps:
-            precision = "bf16 (scores and saved weights are fp32)"
+            precision = "bf16 (and fp32 for scores and saved weights)"
         batch_size = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
-        say(
-            f"Device: {args.device}; precision: {precision}; processes: {args.world_size}; total batch size: {batch_size}"
-        )
+        devices = f"{args.device} in {precision}, with {args.world_size} process{'es' if args.world_size > 1 else ''}"
+        say(f"Device: {devices} and a total batch size of {batch_size}")
 
     def run(self) -> dict[str, Any]:
         """Run the whole job, and return what it writes to `all_results.json`."""
@@ -194,17 +188,17 @@ class Job:
         self._prepare_fine_tuning()
         require_known_metric(self.args.metric_for_best_model, target.problem, target.validates_by_group)
         say(f"  That is {target.folds + 1} trainings: one for each fold, to score the rows, and then one on all rows.")
-        splits = [split for split in (target.splits["train"], target.test_as_given) if split is not None]
+        scoring = self._scoring
         column = self.weighting.group_column
-        self._out_of_fold = CrossValidation(
+        self._out_of_fold = scoring.out_of_fold = CrossValidation(
             arguments=self._arguments,
             build_trainer=build_trainer,
-            rows=self._test_rows + self._uncorrected_rows,
-            folds=np.concatenate([column_values(split, FOLD) for split in splits]),
+            rows=[row for rows in scoring.rows.values() for row in rows],
+            folds=np.concatenate([column_values(split, FOLD) for split in scoring.splits.values()]),
             judge=EpochJudge(
                 problem_for(self.model.config),
                 self.args.metric_for_best_model.removeprefix("eval_"),
-                read_groups(splits[0], column) if column else None,
+                read_groups(target.splits["train"], column) if column else None,
             ),
             patience=self._settings.job.early_stopping_patience,
         ).run()
@@ -251,25 +245,17 @@ class Job:
 
     def _prepare_fine_tuning(self) -> None:
         """Give the model its outputs, and tokenize the rows."""
-        target = self._target
-        self._arguments, self._test_rows = stages.fine_tuning_arguments(self._backbone, target, self.args)
+        self._arguments, test_rows = stages.fine_tuning_arguments(self._backbone, self._target, self.args)
+        self._scoring = Scoring.from_arguments(self._target, self._arguments, test_rows)
         self._start = replace(self._backbone, labels=output_names(self.model.config))
-        self._uncorrected_rows: list[dict] = []
-        if target.test_as_given is not None:
-            uncorrected = replace(target, splits={**target.splits, "test": target.test_as_given})
-            self._uncorrected_rows = encode(uncorrected, "test", self.model, self.tokenizer)
         self._print_plan()
-
-    @property
-    def _rule(self) -> str:
-        return default_rule(self._target.problem) if self.weighting.rule is None else self.weighting.rule_name
 
     def _print_plan(self) -> None:
         line = f"Fine-tuning on {len(self._target.splits['train']):,} target rows"
-        if self._rule != "uniform" or self.weighting.has_fixed_weights:
-            weights = [f"rule {self._rule}", *self.weighting.fixed_weight_settings]
+        if not self.weighting.is_unweighted:
+            weights = [f"rule {self.weighting.rule_name}", *self.weighting.fixed_weight_settings]
             line += f", with each row's loss weighted by --{' and --'.join(weights)}"
-        elif self.weighting.rule is None:
+        elif "rule" not in self._settings.given and self._own_settings.command == "train":
             line += ", with --rule uniform, since weighting by the loss would shift this kind of prediction"
         say(line)
         flags = []
@@ -281,13 +267,6 @@ class Job:
         if flags:
             say(f"  Training uses {listing(flags)} (see --help_all).")
 
-    @property
-    def _scored(self) -> np.ndarray:
-        """Which of `_test_rows` count. With folds, those that the starting model was trained on do not."""
-        if self._target.folds:
-            return column_values(self._target.splits["train"], FOLD) >= 0
-        return np.ones(len(self._test_rows), bool)
-
     def test_accuracy(self, trainer: InstanceWeightedTrainer) -> float:
         """Return the model's accuracy on the test rows. For regression it is the RMSE, despite the name.
 
@@ -297,17 +276,16 @@ class Job:
             trainer: A trainer that was built from `trainer_arguments()`.
         """
         stages.add_classifier_callbacks(trainer)  # a stock Trainer has none yet
-        if self._out_of_fold and trainer.state.global_step:
-            logits = self._out_of_fold.logits[: len(self._test_rows)]
-        elif is_sharded(self._settings.training) and not trainer.state.global_step:
-            # A model that Trainer has sharded for an evaluation cannot be trained afterwards.
+        rows = self._scoring.rows[self._scoring.test]
+        if trainer.state.global_step:
+            logits = self._scoring.held_out_logits(trainer)[self._scoring.test]
+        elif is_sharded(self._settings.training):  # A model that is sharded for an evaluation cannot be trained after.
             model = self.model.to(self.args.device).eval()
             collator = PaddingCollator.for_model(model, self.tokenizer)
-            logits = predict_with_model(model, self._test_rows, collator, self.args.per_device_eval_batch_size)
+            logits = predict_with_model(model, rows, collator, self.args.per_device_eval_batch_size)
         else:
-            logits = predict_with_trainer(trainer, self._test_rows)
-        scored = Predictions.of(self._test_rows, logits)[self._scored]
-        return problem_for(self.model.config).main_score(scored.labels, scored.logits)
+            logits = predict_with_trainer(trainer, rows)
+        return self._scoring.main_score(logits)
 
     def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
         """Calibrate and score the trained model, save its folder, push it if asked, and print a summary.
@@ -321,9 +299,11 @@ class Job:
         """
         out = Path(self.args.output_dir)
         target = self._target
-        logits = self._calibrated_logits(trainer)
+        logits = self._scoring.calibrated_logits(trainer, self._settings.job.calibrate)
         problem = problem_for(self.model.config)
-        self._results |= self._score(trainer, logits, accuracy_before)
+        self._results |= {"rule": trainer.loss_history.notes.rule} | self._scoring.results(
+            trainer, logits, accuracy_before
+        )
         trainer.log({f"test_{name}": self._results[f"test_{name}"] for name in [*problem.metrics, "loss"]})
         rows = save_job_rows(
             trainer, target.splits, logits, self._settings.job.corrections or [], target.test_as_given
@@ -333,7 +313,7 @@ class Job:
         is_main_process = trainer.is_world_process_zero()
         about_groups: list[str] = []
         if is_main_process:
-            self._results |= self._score_baseline()
+            self._results |= self._scoring.baseline_results(self._settings.data_seed)
             if problem.name == SINGLE_LABEL:
                 self._results["suspect_label_share"], weak_groups = review_job(rows, trainer.loss_history)
                 about_groups = describe_weak_groups(weak_groups)
@@ -349,89 +329,6 @@ class Job:
         if self.args.push_to_hub:
             push.require_useful(self._results, out)
         return self._results
-
-    def _predict(self, trainer: Trainer, rows: list[dict]) -> np.ndarray:
-        logits = predict_with_trainer(trainer, rows)
-        if not np.isfinite(logits).all():
-            raise callbacks.divergence_error(self.args, "the final model's outputs are not finite")
-        return logits
-
-    def _held_out_logits(self, trainer: Trainer) -> dict[str, np.ndarray]:
-        """Return the logits of each scored split, and of any uncorrected rows, from a model that never saw them."""
-        if self._out_of_fold is None:
-            splits = {
-                "validation": trainer.eval_dataset,
-                "test": self._test_rows,
-                "uncorrected": self._uncorrected_rows,
-            }
-            return {name: self._predict(trainer, rows) for name, rows in splits.items() if len(rows)}
-        train, uncorrected = np.split(self._out_of_fold.logits.copy(), [len(self._test_rows)])
-        unscored = np.flatnonzero(~self._scored)
-        if len(unscored):  # The report ranks these too.
-            train[unscored] = self._predict(trainer, [self._test_rows[index] for index in unscored])
-        return {"train": train} | ({"uncorrected": uncorrected} if len(uncorrected) else {})
-
-    def _predictions(self, trainer: Trainer, logits: dict[str, np.ndarray], name: str) -> Predictions:
-        """Join the logits of "validation", "test" or "uncorrected" to their labels and clusters."""
-        target = self._target
-        if target.folds and name != "uncorrected":
-            name = "train"
-        rows = {"validation": trainer.eval_dataset, "uncorrected": self._uncorrected_rows}.get(name, self._test_rows)
-        split = target.test_as_given if name == "uncorrected" else target.splits[name]
-        predictions = Predictions.of(
-            rows, logits[name], column_values(split, CLUSTER) if name != "validation" else None
-        )
-        return predictions[column_values(split, FOLD) >= 0] if target.folds else predictions
-
-    def _calibrated_logits(self, trainer: Trainer) -> dict[str, np.ndarray]:
-        """Calibrate the model, and return `_held_out_logits` as its output layer now gives them."""
-        logits = self._held_out_logits(trainer)
-        validation = self._predictions(trainer, logits, "validation")
-        adjustment = heads.calibrate(self.model, validation, self._counts, self._settings.job.calibrate)
-        if getattr(self.model.config, "direction", None) == "both":  # It averages its two layers' probabilities.
-            return self._held_out_logits(trainer)
-        return {name: adjustment.logits(values) for name, values in logits.items()}
-
-    def _score(self, trainer: Trainer, logits: dict[str, np.ndarray], before: float) -> dict[str, Any]:
-        target = self._target
-        found = {"rule": self._rule, "folds": target.folds, **target.left_out, **results.training_results(trainer)}
-        if self._out_of_fold:
-            found["chosen_on_validation"] = self._out_of_fold.was_chosen
-            found["still_improving"] = self._out_of_fold.still_improving
-        validation = self._predictions(trainer, logits, "validation")
-        test = self._predictions(trainer, logits, "test")
-        if trainer.compute_metrics and not isinstance(trainer.compute_metrics, ComputeMetrics):  # a script's own
-            for prefix, scored in [("eval", validation), ("test", test)]:
-                metrics = trainer.compute_metrics(EvalPrediction(scored.logits, scored.labels))
-                found |= {f"{prefix}_{name}": float(value) for name, value in metrics.items()}
-        column = self.weighting.group_column
-        split = target.splits["train" if target.folds else "test"]
-        return found | results.held_out_results(
-            problem_for(self.model.config),
-            self._counts,
-            validation,
-            test,
-            before,
-            unseen=target.unseen_test,
-            groups=(column, read_groups(split, column)[self._scored]) if column in split.column_names else None,
-            # Corrections that a model has suggested flatter that model.
-            as_given=self._predictions(trainer, logits, "uncorrected") if "uncorrected" in logits else None,
-        )
-
-    def _score_baseline(self) -> dict[str, float]:
-        target = self._target
-        train = target.splits["train"]
-        if target.folds:
-            folds = column_values(train, FOLD)
-            pairs = [
-                (train.select(np.flatnonzero(folds != fold)), train.select(np.flatnonzero(folds == fold)))
-                for fold in range(target.folds)
-            ]
-        else:
-            pairs = [(train, target.splits["test"])]
-        return results.baseline_results(
-            self._counts, pairs, self._settings.data_seed, bool(self.weighting.weight_column)
-        )
 
     def _save_model(self, trainer: InstanceWeightedTrainer) -> None:
         """Save a folder that needs nothing else: scores in their own units, and an adapter merged into its base."""

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from dataclasses import fields
 from logging import LogRecord
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from ..utils.messages import InputError, plain_console, say
-from .flags import JobSettings
+from .flags import Flags, JobSettings
 
 # What `--help` shows of a job's flags, in this order. A text stands where the flag's own does not suit a job.
 _COMMON_FLAGS = {
@@ -194,9 +194,6 @@ def start_command(parser: ArgumentParser, argv: Sequence[str]) -> dict[str, Any]
         logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
         for handler in logging.get_logger().handlers:
             handler.addFilter(_is_worth_showing)
-    token = flags.pop("hub_token", None)
-    if token:  # In the environment, it serves downloads too and stays out of the saved files.
-        os.environ["HF_TOKEN"] = token
     return flags
 
 
@@ -215,24 +212,35 @@ def start_job(job_class: type[JobSettings], argv: Sequence[str], more: Sequence[
 
 
 def _read_arguments(path: Path) -> list[str]:
-    """Turn a JSON object of flags into a command line."""
     try:
-        flags = json.loads(path.read_bytes()).items()
+        return _as_command_line(json.loads(path.read_bytes()))
     except (ValueError, AttributeError) as error:
-        raise InputError(
-            f"{path} is no JSON object of flags ({error}). If it has your rows, pass it as --target."
-        ) from None
+        raise InputError(f"{path} is no JSON object of flags ({error}). Pass a file of rows as --target.") from None
+
+
+def _as_command_line(values: Flags) -> list[str]:
     argv = []
-    for name, value in flags:
-        if isinstance(value, list):
+    for name, value in values.items():
+        if isinstance(value, list | tuple):
             argv += [f"--{name}", *map(str, value)] if value else []
         elif value is not None:
-            argv.append(f"--{name}={value if isinstance(value, str) else json.dumps(value)}")
+            argv.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
     return argv
 
 
+def parse_values(job_class: type[JobSettings], values: Flags) -> dict[str, Any]:
+    """Check and convert a job's flags from Python, as if they had been typed."""
+
+    def refuse(message: str) -> NoReturn:
+        raise InputError(f"{message}. `iwfit {job_class.command} --help_all` lists the flags.")
+
+    parser = job_parser(job_class)
+    parser.error = refuse  # type: ignore[method-assign]
+    return _in_our_names(parse(parser, _as_command_line(values)))
+
+
 def _in_our_names(flags: dict[str, Any]) -> dict[str, Any]:
-    """Replace the flags of run_classification.py by ours."""
+    """Replace the flags of run_classification.py by ours, and move any Hub token to the environment."""
     if flags.get("model_revision") == "main":
         del flags["model_revision"]
     for name in flags.keys() & _REMEDIES:
@@ -252,4 +260,7 @@ def _in_our_names(flags: dict[str, Any]) -> dict[str, Any]:
     for name in sorted(flags.keys() & _NEEDLESS):
         del flags[name]
         say(f"--{name} has no effect, since a job sees to that itself.")
+    token = flags.pop("hub_token", None)
+    if token:  # In the environment, it serves downloads too and stays out of the saved files.
+        os.environ["HF_TOKEN"] = token
     return flags
