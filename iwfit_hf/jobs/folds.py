@@ -1,6 +1,7 @@
 """Cross-validation: a model for each fold predicts the rows that it was not trained on."""
 
 import copy
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -104,7 +105,10 @@ class CrossValidation:
     def run(self) -> OutOfFold:
         args = self.arguments["args"]
         chooses_epoch = args.load_best_model_at_end and args.max_steps <= 0
-        by_fold = [self._fold_logits(fold, chooses_epoch) for fold in range(self.folds.max() + 1)]
+        by_fold = []
+        for fold in range(self.folds.max() + 1):
+            by_fold.append(self._fold_logits(fold, chooses_epoch))
+            gc.collect()  # The fold's model and optimizer are in reference cycles with their trainer.
         epochs = max(map(len, by_fold))
         scored = np.flatnonzero(self._is_training_row & (self.folds >= 0))
         pooled = Predictions.of(self.rows, np.zeros((len(self.rows), by_fold[0].shape[2]), np.float32))
