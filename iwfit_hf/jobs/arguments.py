@@ -100,6 +100,8 @@ def _refuse_contradictions(settings: Settings) -> None:
             f"--save_steps {flags['save_steps']:g} differs from --eval_steps {flags['eval_steps']:g}, so the best "
             "model might not be saved. Pass only one of them, or --load_best_model_at_end false."
         )
+    if "greater_is_better" in settings.given and "metric_for_best_model" not in settings.given:
+        raise InputError("--greater_is_better needs a --metric_for_best_model. A job knows the direction of its own.")
     if flags["dataloader_persistent_workers"] and not flags["dataloader_num_workers"]:
         raise InputError("--dataloader_persistent_workers needs --dataloader_num_workers above 0.")
 
@@ -144,32 +146,39 @@ def training_arguments(settings: Settings) -> TrainingArguments:
     return args
 
 
+def _epoch_metrics(problem: str, by_group: bool) -> list[str]:
+    """Return the metrics that can choose a stage's best epoch, with the default first."""
+    return [*([SMOOTHED_METRIC, WORST_GROUP_METRIC] if by_group else []), *PROBLEMS[problem].epoch_metrics]
+
+
+def is_job_metric(name: str) -> bool:
+    """Whether some job computes that metric. Any other is a mistake, or comes from a script's `compute_metrics`."""
+    return any(name.removeprefix("eval_") in _epoch_metrics(problem, by_group=True) for problem in PROBLEMS)
+
+
 def require_known_metric(name: str, problem: str, by_group: bool = False) -> None:
-    metrics = [metric for metric in PROBLEMS[problem].epoch_metrics if metric != "loss"]
-    if by_group:
-        metrics += [SMOOTHED_METRIC, WORST_GROUP_METRIC]
+    metrics = [metric for metric in _epoch_metrics(problem, by_group) if metric != "loss"]
     if name.removeprefix("eval_") not in (*metrics, "loss"):
         raise InputError(f"--metric_for_best_model {name} must be {listing(metrics)} or loss.")
 
 
 def choose_metric(args: TrainingArguments, settings: Settings, problem: str, by_group: bool = False) -> None:
-    """Set the metric that chooses a stage's best epoch. `by_group` says whether its validation rows have groups."""
+    """Set the metric that chooses a stage's best epoch. `by_group` says whether its validation rows have groups.
+
+    A source may be of another problem type than the target, so a metric that does not suit the stage is replaced.
+    """
+    metrics = _epoch_metrics(problem, by_group)
     metric = settings.training["metric_for_best_model"].removeprefix("eval_")
-    lacks_its_groups = metric in (SMOOTHED_METRIC, WORST_GROUP_METRIC) and not by_group  # as the source does
-    if "metric_for_best_model" not in settings.given or lacks_its_groups:
-        metrics = PROBLEMS[problem].epoch_metrics
-        if by_group:
-            metric = SMOOTHED_METRIC
-        elif metric == "accuracy" or metric not in metrics:  # Any other default was chosen for rare classes.
-            metric = metrics[0]
+    is_given = "metric_for_best_model" in settings.given
+    is_for_rare_classes = metric != "accuracy" and not by_group  # a default that `Job` has chosen
+    if not (is_given or is_for_rare_classes) or (is_job_metric(metric) and metric not in metrics):
+        metric = metrics[0]
+        is_given = False
     # With groups, the trainer takes a bare "loss" for the default.
     args.metric_for_best_model = "eval_loss" if metric == "loss" and by_group else metric
     args.greater_is_better = not metric.endswith("loss")
-    asked = settings.training.get("greater_is_better", args.greater_is_better)
-    if metric not in (*PROBLEMS[problem].epoch_metrics, SMOOTHED_METRIC, WORST_GROUP_METRIC):  # a script's own
-        args.greater_is_better = asked
-    elif asked != args.greater_is_better:
-        raise InputError(f"--greater_is_better {asked} would keep the epoch with the worst {metric}. Leave it out.")
+    if is_given:
+        args.greater_is_better = settings.training.get("greater_is_better", args.greater_is_better)
 
 
 def require_a_batch(args: TrainingArguments, rows: int) -> None:

@@ -27,7 +27,14 @@ from ..utils.workarounds import is_sharded, zero3_init_disabled
 from ..weighting.config import default_rule
 from ..weighting.groups import read_groups
 from . import backbones, callbacks, folder, heads, push, results, stages
-from .arguments import choose_metric, describe_idle_flags, require_a_batch, require_known_metric, training_arguments
+from .arguments import (
+    choose_metric,
+    describe_idle_flags,
+    is_job_metric,
+    require_a_batch,
+    require_known_metric,
+    training_arguments,
+)
 from .backbones import Backbone
 from .encoding import PaddingCollator
 from .flags import Flags, JobSettings
@@ -95,6 +102,9 @@ class Job:
             class_weights=self._target.weighting.class_weights,
             group_column=self._target.weighting.group_column,
         )
+        metric = self._settings.training["metric_for_best_model"]
+        if "metric_for_best_model" in settings.given and is_job_metric(metric):
+            require_known_metric(metric, self._target.problem, self._target.validates_by_group)
         choose_metric(self.args, self._settings, self._target.problem, self._target.validates_by_group)
         require_a_batch(self.args, len(self._target.splits["train"]))
         if self.args.process_index == 0:
