@@ -8,7 +8,7 @@ from json import JSONDecodeError
 from pathlib import Path
 
 import torch
-from transformers import Trainer, TrainingArguments, get_scheduler, is_torch_xla_available
+from transformers import PreTrainedModel, Trainer, TrainingArguments, get_scheduler, is_torch_xla_available
 from transformers.integrations import get_reporting_integration_callbacks
 
 from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
@@ -88,6 +88,8 @@ def _refuse_contradictions(settings: Settings) -> None:
         raise InputError(
             "A job always scores its model. To skip validation after each epoch, pass --eval_strategy no."
         )
+    if flags["do_predict"] and not settings.job.test_file:
+        raise InputError("--do_predict needs a --test_file. To label any other file, run iwfit predict after the job.")
     if flags["prediction_loss_only"] or flags.get("label_names", ["labels"]) != ["labels"]:
         raise InputError(
             "A job scores its predictions by the labels. Leave out --prediction_loss_only and --label_names."
@@ -186,6 +188,12 @@ def require_a_batch(args: TrainingArguments, rows: int) -> None:
         raise InputError(
             f"--dataloader_drop_last leaves no batch of {rows} rows. Leave it out, or lower the batch size."
         )
+
+
+def require_checkpointing_support(args: TrainingArguments, model: PreTrainedModel) -> None:
+    is_asked = args.gradient_checkpointing or getattr(args, "activation_checkpointing", None)
+    if is_asked and not model.supports_gradient_checkpointing:
+        raise InputError(f"{type(model).__name__} cannot checkpoint its activations. Leave out that flag.")
 
 
 def stage_arguments(args: TrainingArguments, name: str, **changes: object) -> TrainingArguments:

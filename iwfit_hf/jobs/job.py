@@ -12,11 +12,12 @@ import numpy as np
 from accelerate.utils import broadcast_object_list
 
 from ..data.labels import SINGLE_LABEL
-from ..data.repeats import column_values
+from ..data.repeats import column_values, text_keys
 from ..data.splits import FOLD
 from ..evaluation.passes import predict_with_model, predict_with_trainer
 from ..evaluation.problems import PROBLEMS, Scale, output_names, problem_for
 from ..finetuning.config import changed_fields, is_word_model
+from ..history.storage import PRIVATE_FOLDER
 from ..report.groups import describe_weak_groups
 from ..report.saved_rows import save_job_rows
 from ..report.writing import review_job
@@ -37,13 +38,14 @@ from .arguments import (
 )
 from .backbones import Backbone
 from .encoding import PaddingCollator
-from .flags import Flags, JobSettings
+from .flags import Flags, JobSettings, PredictionSettings
 from .folds import BuildTrainer, CrossValidation, EpochJudge, OutOfFold, without_validation
 from .parsing import start_job
+from .predict import predict
 from .scoring import Scoring, label_counts
 from .seen_texts import SeenTexts
 from .settings import Settings
-from .target import Target
+from .target import Target, read_target
 
 
 class Job:
@@ -107,6 +109,7 @@ class Job:
             require_known_metric(metric, self._target.problem, self._target.validates_by_group)
         choose_metric(self.args, self._settings, self._target.problem, self._target.validates_by_group)
         require_a_batch(self.args, len(self._target.splits["train"]))
+        require_checkpointing_support(self.args, self.model)
         if self.args.process_index == 0:
             if "output_dir" not in settings.given:
                 self.args.output_dir = folder.reserve_default_folder()
@@ -126,13 +129,10 @@ class Job:
         """Read the data, build the starting model, set `_seen`, and add the defaults that depend on them."""
         raise NotImplementedError
 
-    def _hold_rows_out(self) -> Target:
-        """Read the target again without folds, and set `_seen` and the settings to match."""
-        raise NotImplementedError
-
     def _choose_defaults(self) -> None:
         """Add the defaults that depend on the labels, and on whether training may stop early."""
         defaults: dict[str, Any] = {"rule": self._settings.weighting.rule or default_rule(self._target.problem)}
+        defaults["folds"] = self._target.folds
         counts = label_counts(self._target)
         if counts.accuracy_misleads:
             defaults["metric_for_best_model"] = PROBLEMS[self._target.problem].epoch_metric(counts)
@@ -249,7 +249,9 @@ class Job:
         if "folds" in self._settings.given:
             raise InputError("--folds needs a call of job.cross_validate(build_trainer) before trainer_arguments().")
         say("This script does not call job.cross_validate, so it holds rows out in place of folds.")
-        self._target = self._hold_rows_out()
+        self._settings = settings = self._settings.with_flags(folds=0)
+        self._target = target = read_target(settings.job.target, settings, settings.job.model_name_or_path)
+        self._seen = target.seen.after_training_on(text_keys(target.splits["train"]))
         if self.args.process_index == 0:
             self._write_record()
 
@@ -334,6 +336,8 @@ class Job:
                 push.push_model(self.args, out, self.model, self.tokenizer, self._results)
             results.write_results(out, self._results)
             self._delete_working_files()
+            if self.args.do_predict:
+                self._label_test_file()
             results.summarize(self._results, problem, out, is_word_model(self.model.config), about_groups)
         self._lock.close()
         if self.args.push_to_hub:
@@ -353,6 +357,13 @@ class Job:
         is_local = Path(self._settings.job.model_name_or_path or "").joinpath("config.json").exists()
         origin = ["Started from a local model."] if self._stages and is_local else []
         trainer.create_model_card(results=self._results, stages=[*origin, *self._stages])
+
+    def _label_test_file(self) -> None:
+        """Do as `iwfit predict`, into the private folder, since the output has the texts."""
+        job = self._settings.job
+        output = Path(self.args.output_dir, PRIVATE_FOLDER, "test.predictions.csv")
+        settings = PredictionSettings(output=str(output), trust_remote_code=job.trust_remote_code)
+        predict(self.args.output_dir, job.test_file, settings, self._settings.reading)
 
     def _delete_working_files(self) -> None:
         """Delete the folds' logits, and the checkpoints unless the user has asked for them."""

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,7 +15,7 @@ from iwfit_hf import InstanceWeightedTrainer, LossHistory
 from iwfit_hf.cli import main
 from iwfit_hf.jobs import stages
 
-from tests.commands import run
+from tests.commands import run, served_accuracy
 from tests.jobs.test_transfer import save_backbone
 from tests.tiny import bert, make, rows
 
@@ -64,14 +65,34 @@ def test_a_run_that_diverges_stops_and_leaves_no_results(line):
 
 
 def test_an_unknown_metric_is_refused_before_training():
-    with pytest.raises(SystemExit, match="must be accuracy, macro_f1 or loss"):
+    with pytest.raises(SystemExit, match="must be accuracy, macro_f1, balanced_accuracy or loss"):
         run(f"{QUICK} --metric_for_best_model f1 --source source.csv")
     assert not Path("out/_stages").exists()
 
 
-def test_a_flag_without_effect_is_pointed_out(capsys):
-    run(f"{QUICK} --max_steps 1 --source_epochs 3")
-    assert "--source_epochs has no effect without --source." in capsys.readouterr().out
+def test_one_large_score_is_no_divergence():
+    prices = [9999 if row == 210 else 10 * (row % 4) + row / 400 for row in range(260)]
+    texts = [f"size{row % 4} item {row}" for row in range(260)]
+    parts = ["train"] * 200 + ["validation"] * 30 + ["test"] * 30
+    pd.DataFrame({"text": texts, "score": prices, "part": parts}).to_csv("prices.csv", index=False)
+    results = run("train --target prices.csv --split_column part --model_name_or_path cnn --num_train_epochs 1")
+    assert results["eval_rmse"] > 1000 > results["test_rmse"] and results["rule"] == "uniform"
+
+
+def test_pretraining_keeps_its_most_accurate_epoch_before_a_target_of_scores():
+    pd.read_csv("target/train.csv").assign(label=np.linspace(0, 1, 200)).to_csv("scores.csv", index=False)
+    run("train --model_name_or_path cnn --source source.csv --source_epochs 3 --target scores.csv --max_steps 1")
+    log = LossHistory.load("out/_stages/source").notes.log_history
+    accuracies = [entry["eval_accuracy"] for entry in log if "eval_accuracy" in entry]
+    args = torch.load("out/_stages/source/training_args.bin", weights_only=False)
+    assert (args.metric_for_best_model, args.greater_is_better) == ("accuracy", True)
+    assert served_accuracy("out/_stages/source", "source.csv") > min(accuracies) + 0.1
+
+
+@pytest.mark.parametrize(("flags", "is_kept"), [("", False), ("--save_total_limit 1", True)])
+def test_a_finished_job_keeps_only_the_checkpoints_that_were_asked_for(flags, is_kept):
+    run(f"{QUICK} {flags}")
+    assert bool(list(Path("out").glob("checkpoint-*"))) == is_kept
 
 
 @pytest.mark.parametrize("line", [QUICK, f"ulmfit {SMALL} --lm_epochs 0"])

@@ -111,7 +111,7 @@ def test_a_resume_names_what_has_changed():
     before = snapshot("out")
     for flags, message in [
         ("--learning_rate 0.01", "--learning_rate was 0.001 and is now 0.01"),
-        ("--rule loss", '--rule was its default and is now "loss"'),
+        ("--rule loss", '--rule was "soft_mixing" and is now "loss"'),
         ("--source target/test.csv", "the file test.csv of --source differs"),
     ]:
         with pytest.raises(SystemExit, match=message):

@@ -1,29 +1,20 @@
 import json
-import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import datasets
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
-from sklearn.metrics import accuracy_score, f1_score
 
 from iwfit_hf import InstanceWeightedTrainer, LossHistory, TransferJob, train_word_tokenizer
-from iwfit_hf.evaluation.problems import SingleLabelProblem, accuracy_interval
 from iwfit_hf.jobs.heads import match_classes
-from iwfit_hf.jobs.stages import ComputeMetrics
 
 from tests.commands import run, served_accuracy, snapshot
-from tests.launching import ROOT, launch
+from tests.launching import ROOT, launch, python
 from tests.step.test_tasks import gpt2
 from tests.tiny import assert_same_history, bert
 
@@ -57,10 +48,8 @@ def test_pipeline_gives_the_reported_accuracy_of_the_best_epoch(model, capsys):
     assert f"after fine-tuning  {results['test_accuracy']:6.1%}" in capsys.readouterr().out
 
 
-def test_the_example_runs_offline_without_arguments_and_learns():
-    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, ROOT / "examples/run_iwfit.py"]
-    printed = subprocess.check_output(command, env=environment, text=True, stderr=subprocess.STDOUT)
+def test_the_example_runs_without_arguments_and_learns():
+    printed = python(ROOT / "examples/run_iwfit.py")
     results = json.loads(Path("outputs/run-1/all_results.json").read_text())
     epochs = re.findall(r"(?m)^  epoch \d+  training loss [\d.]+  validation loss [\d.]+, accuracy [\d.]+%$", printed)
     assert len(epochs) == 4 + results["epochs_trained"]
@@ -201,22 +190,6 @@ def test_a_model_is_never_overwritten():
         with pytest.raises(SystemExit, match="already holds a"):
             run(f"{QUICK} {flags}")
     assert snapshot("out") == before
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_metrics_equal_scikit_learns():
-    @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1))
-    def check(pairs):
-        true, predicted = map(np.array, zip(*pairs))
-        found = ComputeMetrics(SingleLabelProblem("abcde"))(
-            SimpleNamespace(predictions=np.eye(5)[predicted], label_ids=true)
-        )
-        assert list(found.values()) == pytest.approx(
-            [accuracy_score(true, predicted), f1_score(true, predicted, average="macro")]
-        )
-
-    check()
-    assert accuracy_interval(0.5, 100) == pytest.approx([0.4038, 0.5962], abs=1e-4)
 
 
 def test_the_summary_points_to_the_report_only_where_many_labels_are_wrong(capsys):

@@ -99,3 +99,16 @@ def test_windows_with_carried_state_give_the_perplexity_of_whole_lanes(tmp_path)
     ids = torch.tensor(stream)
     whole = model.eval()(ids[:-1].view(2, -1), shift_labels=ids[1:].view(2, -1))
     assert metrics["perplexity"] == pytest.approx(math.exp(whole.loss.item()), rel=1e-5)
+
+
+def test_a_job_from_the_general_stage_scores_no_text_of_its_corpus(sample):
+    rows = sample[1]
+    Path("corpus.txt").write_text("\n".join(rows.text[:150]))
+    rows.to_csv("second.csv", index=False)
+    quick = "ulmfit --max_steps 1 --lm_epochs 0"
+    run(f"{quick} --general corpus.txt --target source.csv", "first")
+    run(f"{quick} --model_name_or_path first/_stages/general --target second.csv")
+    saved = pd.read_parquet("out/_iwfit/rows.parquet")
+    trained = rows.text[:142]  # the last twentieth is held out
+    assert (saved["iwfit:split"] != "train").sum() > 20
+    assert not saved.text[saved["iwfit:split"] != "train"].isin(trained).any()
