@@ -33,6 +33,7 @@ from .arguments import (
     describe_idle_flags,
     is_job_metric,
     require_a_batch,
+    require_checkpointing_support,
     require_known_metric,
     training_arguments,
 )
