@@ -25,7 +25,7 @@ FIXTURE = Path(__file__).parents[1] / "fixtures/v4/folds"
 
 @pytest.fixture(autouse=True)
 def rows(sample, files):
-    rows = sample[1][:90].assign(id=range(1000, 1090))
+    rows = sample[1][:90].assign(id=[f"r{number}" for number in range(1000, 1090)])
     rows.to_csv("rows.csv", index=False)
     return rows
 
