@@ -15,6 +15,7 @@ from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
 from ..evaluation.problems import PROBLEMS
 from ..step.setup import check_schedule
 from ..utils.messages import InputError, listing
+from ..utils.workarounds import is_sharded
 from .settings import Settings
 
 # The first two only say how scores are collected. A job answers SIGTERM itself: see callbacks.py.
@@ -88,6 +89,8 @@ def _refuse_contradictions(settings: Settings) -> None:
         raise InputError(
             "A job always scores its model. To skip validation after each epoch, pass --eval_strategy no."
         )
+    if getattr(settings.job, "folds", None) and is_sharded(flags):
+        raise InputError("--folds copies the model, which FSDP and DeepSpeed do not allow. Use DDP, or --folds 0.")
     if flags["do_predict"] and not settings.job.test_file:
         raise InputError("--do_predict needs a --test_file. To label any other file, run iwfit predict after the job.")
     if flags["prediction_loss_only"] or flags.get("label_names", ["labels"]) != ["labels"]:

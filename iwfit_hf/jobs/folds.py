@@ -119,7 +119,7 @@ class CrossValidation:
             return pooled
 
         scores = [self.judge.score(at(epoch), scored) for epoch in range(epochs)]
-        best = max(range(epochs), key=scores.__getitem__) if chooses_epoch else epochs - 1
+        best = _best_epoch([score for score, _ in scores], len(scored)) if chooses_epoch else epochs - 1
         return OutOfFold(
             logits=at(best).logits,
             share_of_schedule=min((best + 1) / args.num_train_epochs, 1.0) if chooses_epoch else 1.0,
@@ -190,6 +190,16 @@ class CrossValidation:
             trainer.train_dataset = [all_rows[index] | {_WEIGHT: weights[index]} for index in kept]
             trainer.weighting = replace(weighting, weights_from=None, weight_column=_WEIGHT)
         return trainer
+
+
+def _best_epoch(scores: list[float], num_rows: int) -> int:
+    """Return the index of the last epoch whose score is the highest, or short of it by no more than chance.
+
+    The highest of many scores on a few rows is partly luck. To take it would flatter the model, and would often end
+    training before the schedule's low learning rates.
+    """
+    chance = 0.25 * abs(max(scores)) / np.sqrt(num_rows)  # 2% of the score at 150 rows
+    return max(epoch for epoch, score in enumerate(scores) if score >= max(scores) - chance)
 
 
 def without_validation(args: TrainingArguments) -> None:

@@ -38,7 +38,7 @@ from .arguments import (
     training_arguments,
 )
 from .backbones import Backbone
-from .encoding import PaddingCollator
+from .encoding import PaddingCollator, report_cuts
 from .flags import Flags, JobSettings, PredictionSettings
 from .folds import BuildTrainer, CrossValidation, EpochJudge, OutOfFold, without_validation
 from .parsing import start_job
@@ -119,6 +119,7 @@ class Job:
             self._lock = folder.claim(self.args, self._target.revisions)
             self._write_record()
         [self.args.output_dir] = broadcast_object_list([self.args.output_dir])  # the other processes wait here
+        self._results["cut_share"] = report_cuts(self.tokenizer, self._target.splits["train"])
         self._print_devices()
 
     @staticmethod

@@ -15,6 +15,7 @@ from ..data.repeats import text_keys
 from ..data.spelling import label_finder, label_key
 from ..data.splits import complete_splits, sample
 from ..data.synthetic import write_sample
+from ..evaluation.problems import output_names
 from ..finetuning.config import FineTuningConfig, can_fit_head, is_word_model
 from ..finetuning.layer_groups import find_layer_groups, frozen
 from ..finetuning.mean_pooling import reads_mean
@@ -27,9 +28,9 @@ from ..utils.workarounds import is_sharded, zero3_init_disabled
 from . import backbones, default_model, folder
 from .arguments import choose_metric, stage_arguments
 from .backbones import WORD_MODELS, Backbone
-from .encoding import Labelled, all_texts, report_cuts
+from .encoding import Labelled, all_texts
 from .flags import Flags, TransferSettings
-from .heads import needs_new_head, output_names, resolve_label_map
+from .heads import needs_new_head, resolve_label_map
 from .job import Job
 from .seen_texts import HELD_OUT, SeenTexts, held_out_keys, without_texts
 from .settings import AUTO, Settings, parse_pairs
@@ -96,7 +97,7 @@ class Prepared(NamedTuple):
     start: Backbone
 
 
-def _read_data(settings: Settings) -> tuple[Target, datasets.DatasetDict | None]:
+def _read_data(settings: Settings, folds_by_default: bool) -> tuple[Target, datasets.DatasetDict | None]:
     """Read the target, and the source's splits without the target's validation and test texts."""
     job = settings.job
     saved_model = None if job.model_name_or_path in (*WORD_MODELS, AUTO) else job.model_name_or_path
@@ -104,7 +105,7 @@ def _read_data(settings: Settings) -> tuple[Target, datasets.DatasetDict | None]
         if job.target is None:
             say("No --target was given, so this runs on a generated, synthetic sample.")
         source_path, target_path = write_sample(Path(scratch)) if job.target is None else (job.source, job.target)
-        target = read_target(target_path, settings, saved_model)
+        target = read_target(target_path, settings, saved_model, folds_by_default)
         if not source_path or not job.source_epochs:
             return target, None
         data = load_text_data(source_path, settings.second_reading, settings.reading)
@@ -181,7 +182,7 @@ def _has_new_outputs(known: list[str], config: PreTrainedConfig, source: Source 
 def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     """Read the data and load the starting model. On a resume, a new model takes its vocabulary from `saved`."""
     uses_recipe = default_model.uses_recipe(settings)
-    target, source_splits = _read_data(settings)
+    target, source_splits = _read_data(settings, uses_recipe and not is_sharded(settings.training))
     set_seed(settings.seed)
     settings, start = _starting_model(settings, target, source_splits, saved)
     name = settings.job.model_name_or_path
@@ -271,10 +272,6 @@ class TransferJob(Job):
 
     _own_settings = TransferSettings
     _complete_flags = staticmethod(transfer_settings)
-
-    def __init__(self, flags: Flags) -> None:
-        super().__init__(flags)
-        self._results["cut_share"] = report_cuts(self.tokenizer, self._target.splits["train"])
 
     def _prepare(self) -> tuple[Target, Backbone]:
         saved = folder.latest_saved(self.args, "source")

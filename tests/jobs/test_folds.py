@@ -134,7 +134,7 @@ def test_a_script_without_the_call_holds_rows_out_unless_the_user_asked_for_fold
 def test_corrected_rows_are_scored_in_both_forms(rows):
     wrong = {"negative": "positive", "positive": "neutral", "neutral": "negative"}
     changed = rows[:12].assign(correction=[*rows.label[:10].map(wrong), "drop", "drop"])
-    changed[["text", "label", "correction"]].to_csv("corrections.csv", index=False)
+    changed.assign(source_file="rows.csv", source_row=range(2, 14)).to_csv("corrections.csv", index=False)
     results = run(f"train {FLAGS} --corrections corrections.csv")
     assert (results["test_samples"], results["test_samples_as_given"]) == (88, 90)
 
@@ -148,7 +148,7 @@ def test_a_job_that_continues_such_a_model_scores_only_new_rows(sample):
     assert json.loads(Path("scores.json").read_text())["samples"] == results["test_samples"]
 
 
-@pytest.mark.parametrize("flags", ["--group_column shop", "--source source.csv --source_epochs 0.2", "--max_steps 3"])
+@pytest.mark.parametrize("flags", ["--group_column shop", "--source source.csv --source_epochs 0.2", "--max_steps 7"])
 def test_folds_work_beside_other_flags(flags, rows):
     rows.drop(columns="id").assign(shop=["a", "b"] * 45).to_csv("rows.csv", index=False)
     results = run(f"train {FLAGS} {flags}")
