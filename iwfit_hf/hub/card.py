@@ -21,6 +21,7 @@ from transformers.trainer_utils import unwrap_peft_model
 from ..evaluation.baseline import BASELINE
 from ..evaluation.problems import problem_for
 from ..finetuning.config import FineTuningConfig
+from ..finetuning.mean_pooling import reads_mean
 from ..utils.files import write_text
 from ..utils.messages import listing
 from ..utils.workarounds import replaced, tokenizer_of
@@ -129,6 +130,8 @@ def _description(trainer: Trainer, model: PreTrainedModel, stages: Sequence[str]
     if results:
         limit = tokenizer_of(trainer).model_max_length
         sentences.append(f"It predicts {problem_for(config).description}, from up to {limit:,} tokens of text.")
+    if reads_mean(config):
+        sentences.append("It reads a text by the mean of its tokens, which the last layer in its config computes.")
     if (_pipeline_tag(model) or "").endswith("classification") and config.num_labels > 1:
         labels = [escape_markup(name) for _, name in sorted(config.id2label.items())]
         sentences.append(f"The labels are: {listing(labels, max_items=1000)}.")
@@ -321,7 +324,3 @@ def set_model_name(folder: Path, name: str) -> None:
     path = folder / "README.md"
     if path.exists():
         write_text(path, _MODEL_LINE.sub(lambda _: _model_line(name), path.read_text(encoding="utf-8")))
-
-
-def amended_card(trainer, model, weighting, finetuning):  # type: ignore  # goes when trainer.py has moved
-    return completed_card(trainer, weighting, finetuning)

@@ -19,6 +19,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTok
 from transformers.utils import hf_api
 
 from ..finetuning.config import FineTuningConfig
+from ..finetuning.mean_pooling import reads_mean
 from ..history.storage import PRIVATE_FOLDER
 from ..utils.files import write_text
 from ..utils.messages import InputError, say, warn
@@ -64,7 +65,8 @@ def model_files(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> l
         tokenizer.save_pretrained(folder)
         names = list(map(glob.escape, os.listdir(folder)))
     weights = ["model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"]
-    adapter = ["adapter_model.safetensors", "adapter_config.json"]
+    # An adapter names its base on the Hub, which lacks the layer that takes the mean. Only the merged model is right.
+    adapter = [] if reads_mean(model.config) else ["adapter_model.safetensors", "adapter_config.json"]
     return [*names, *weights, *adapter, "training_args.bin", "README.md", "runs/*events.out.tfevents.*"]
 
 
@@ -234,42 +236,3 @@ class PublishingTrainer(Trainer):
         if self.is_world_process_zero():
             with completed_card(self, self.weighting, self.finetuning, results, stages):
                 super().create_model_card(*args, **kwargs)
-
-
-# What follows goes when trainer.py has moved to PublishingTrainer.
-
-
-def keep_token_unsaved(args: Any) -> None:
-    """Make sure that `args.hub_token` is not written to training_args.bin."""
-    if isinstance(args.hub_token, str):
-        args.hub_token = UnsavedToken(args.hub_token)
-
-
-def copy_model_code(checkpoint: str, output_dir: str) -> None:
-    """Copy a checkpoint's remote code to `output_dir`. During training, Trainer would push the config without it."""
-    for code in Path(checkpoint).glob("*.py"):
-        shutil.copy(code, output_dir)
-
-
-@contextmanager
-def filtered_uploads(folder: str, allow_patterns: list[str] | None) -> Iterator[None]:
-    """Within this context, an upload of `folder` leaves out nested private folders and checkpoints.
-
-    Trainer's own patterns cannot be changed, and miss the folders of a hyperparameter search's trials. If there are
-    `allow_patterns`, only files that match one are uploaded.
-    """
-    upload_folder = hf_api().upload_folder
-
-    def upload_filtered(**kwargs: Any) -> CommitInfo | Future[CommitInfo]:
-        if kwargs["folder_path"] == folder:
-            nested = [f"*/{PRIVATE_FOLDER}/*", "*/checkpoint-*/*"]
-            kwargs["ignore_patterns"] = [*kwargs.get("ignore_patterns", []), *nested]
-            kwargs["allow_patterns"] = allow_patterns
-        return upload_folder(**kwargs)
-
-    with replaced(hf_api(), upload_folder=upload_filtered):
-        yield
-
-
-def check_repo(repo: str, token: str | None, private: bool | None) -> None:
-    Uploader(Path(), private).check(repo, token, None)

@@ -87,14 +87,6 @@ def push_model(
     print_upload_location(repo, settings.hub_token)
 
 
-def guard_uploads(trainer):  # type: ignore  # goes when job.py has moved
-    if trainer.args.push_to_hub:
-        uploader = model_uploader(trainer.args, trainer.args.output_dir, trainer.model, trainer.processing_class)
-        trainer.upload_only = uploader.only
-        trainer.remove_callback(Uploader)
-        trainer.add_callback(uploader)
-
-
 def require_useful(results: Mapping[str, Any], folder: Path) -> None:
     reason = why_useless(results)
     if reason:

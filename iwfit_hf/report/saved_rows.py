@@ -16,6 +16,7 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ..data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, label_feature, label_names
 from ..data.options import normalize_name
+from ..data.splits import CLUSTER
 from ..data.tables import as_dataset, stack
 from ..evaluation.problems import Problem, problem_for
 from ..history.history import LossHistory
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 3
 ROWS_FILE = "rows.parquet"
 TEST_AS_GIVEN_FILE = "test_as_given.parquet"  # the scored rows before corrections, if those changed any
-CLUSTER = PREFIX + "cluster"  # Rows with one value, such as near copies, are not independent.
 BATCH_SIZE = 1000
 
 
@@ -180,18 +180,3 @@ def saved_split(folder: Path, name: str, file_name: str = ROWS_FILE) -> datasets
     else:
         rows = rows.filter(pc.equal(rows[PREFIX + "split"], name)).select(wanted)
     return as_dataset(rows.replace_schema_metadata(), label_feature(saved_problem(rows), history.notes.labels))
-
-
-def save_rows(folder, history, splits, label2id, scores, corrections, file_name=ROWS_FILE):  # type: ignore
-    """Goes when job.py has moved to `save_job_rows`."""
-    parts = []
-    for name, split in splits.items():
-        rows = split.with_format("arrow")[:].replace_schema_metadata()
-        ids = [] if pa.types.is_floating(rows["label"].type) else [label2id[label] for label in label_names(split)]
-        labels = _model_labels(rows["label"].combine_chunks(), ids)
-        rows = rows.set_column(rows.column_names.index("label"), "label", labels)
-        for column, values in {"split": pa.repeat(name, len(rows)), **scores[name]}.items():
-            if column != "label":
-                rows = rows.append_column(PREFIX + column, pa.array(values))
-        parts.append(rows)
-    _write(_with_ids(stack(parts)), folder / PRIVATE_FOLDER / file_name, history, corrections)

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..data.splits import FOLD, NO_FOLD
 from ..data.tables import stack
 from ..history.history import LossHistory
 from ..utils.messages import InputError
@@ -44,10 +45,10 @@ def is_training(rows: pa.Table) -> np.ndarray:
 def is_held_out(rows: pa.Table) -> np.ndarray:
     """Whether each row's `final_loss` is from a model that never trained on it.
 
-    With folds, that holds for all rows but those of fold -1, which the starting model had seen.
+    With folds, that holds for all rows but those that the starting model had seen.
     """
     if LOGITS in rows.column_names:
-        return float_column(rows, "fold") != -1
+        return pc.not_equal(rows[FOLD], NO_FOLD).to_numpy()
     return ~is_training(rows)
 
 

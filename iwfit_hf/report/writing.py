@@ -103,8 +103,6 @@ def review_job(rows: pa.Table, history: LossHistory) -> tuple[float, list[WeakGr
         rows: What `save_job_rows` returned.
         history: The job's loss history.
     """
-    if isinstance(rows, Path):  # goes when job.py has moved
-        rows = load_rows(rows, history)
     report = Report(Path(), history, join_history(rows, history, None), SECTIONS[saved_problem(rows)])
     return report.worth_a_look.get("train", 0) / is_training(report.rows).sum(), report.unbalanced_groups
 
@@ -245,10 +243,3 @@ def _write_keeping_edits(table: pa.Table, default_path: Path) -> Path:
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def write(folder, texts, table_format):  # type: ignore  # goes when the command has moved
-    from types import SimpleNamespace as S
-
-    r = _gather(folder, texts)
-    return S(page=r.page, table=r.write(table_format), worth_a_look=r.worth_a_look, weak_groups=r.unbalanced_groups)

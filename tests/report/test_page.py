@@ -7,15 +7,17 @@ import shutil
 import warnings
 from pathlib import Path
 
+import datasets
 import pandas as pd
 import pytest
 
-from iwfit_hf import write_report
+from iwfit_hf import apply_corrections, report_table, write_report
 from iwfit_hf.cli import main
 
 from tests.commands import run
 from tests.launching import ROOT
 from tests.report.conftest import FORMULA, MARKUP
+from tests.tiny import bert, fit, rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")]
 SHOWN = "#suspects tbody tr:visible"
@@ -48,12 +50,13 @@ def banking(tmp_path_factory):
     labels = [f"balance_not_updated_after_cheque_or_cash_deposit_{n}" for n in range(76)] + ["card_arrival"]
     texts = [f"Question {n} " + "about my account and card " * (1 + n % 7 * 4) for n in range(154)]
     texts[5] = "My bank is slow"
-    pd.DataFrame({"text": texts, "label": labels * 2}).to_csv(folder / "bank.csv", index=False)
+    desks = ["north", "south"] * 77
+    pd.DataFrame({"text": texts, "label": labels * 2, "desk": desks}).to_csv(folder / "bank.csv", index=False)
     first = {"source_file": "bank.csv", "source_row": [2, 3], "text": texts[:2], "correction": ["(keep)", labels[5]]}
     pd.DataFrame(first).to_csv(folder / "first.csv", index=False)
     line = f"train --model_name_or_path cnn --target {folder}/bank.csv --corrections {folder}/first.csv"
     with warnings.catch_warnings(action="ignore"):  # about a model that has learnt nothing
-        run(f"{line} --num_train_epochs 2 --max_seq_length 8 --rule uniform", str(folder / "out"))
+        run(f"{line} --num_train_epochs 2 --max_seq_length 8 --rule uniform --group_column desk", str(folder / "out"))
     return write_report(folder / "out").as_uri()
 
 
@@ -75,6 +78,26 @@ def press(page, element):
     page.mouse.up()
 
 
+def search(page, words):
+    page.click("#search")
+    page.keyboard.press("Control+a")
+    page.keyboard.press("Delete")
+    page.keyboard.type(words)
+
+
+def choose(page, menu, first_letters):
+    """Open the menu with the mouse, and pick an entry from it."""
+    page.click(menu)
+    page.keyboard.type(first_letters)
+    page.keyboard.press("Enter")
+
+
+def small_report(folder, labels, texts=None, **model_options):
+    """The page of a trainer's run on 20 rows."""
+    data = [row | {"labels": labels(row["labels"])} for row in rows()]
+    return write_report(fit(folder, bert(**model_options), data), texts).as_uri()
+
+
 def exported(page, path):
     with page.expect_download() as download:
         page.click("#export")
@@ -93,10 +116,10 @@ def test_it_loads_nothing_and_keeps_text_as_text(job, page):
     assert (len(requests), page.title()) == (1, "out: training rows")
     assert (page.locator("svg").count(), page.locator("img, b").count(), shown.count()) == (4, 0, 1000)
     assert "<b>so-so</b>" in page.inner_text("#confusions")
-    page.fill("#search", "ONERROR tender")
+    search(page, "ONERROR tender")
     assert MARKUP in shown.inner_text()
     assert "own.csv, row 2" in shown.inner_text()
-    page.fill("#search", "")
+    search(page, "")
     page.select_option("#split", "test")
     page.select_option("#class", "<b>so-so</b>")
     assert set(shown.locator("td:first-child").all_inner_texts()) == {"test"}
@@ -124,7 +147,7 @@ def test_decisions_by_keyboard_can_be_undone_and_survive_a_reload(job, page, tmp
 def test_an_export_has_no_formula_and_is_applied(job, page, tmp_path):
     page.goto((job[0] / "report.html").as_uri())
     for word, button in [("hyperlink", "Take"), ("onerror", "Drop")]:
-        page.fill("#search", word)
+        search(page, word)
         page.locator(SHOWN).get_by_text(button, exact=True).click()
     table = exported(page, tmp_path / "c.csv").set_index("source_row")
     assert table.text["3"].startswith(f"'{FORMULA}")
@@ -161,6 +184,110 @@ def test_a_key_acts_on_a_row_in_sight_and_never_on_another(page, lines):
     assert decided(page) == {60: "(drop)"}
 
 
+def test_a_clicked_label_box_takes_the_keys(page, lines):
+    press(page, lines.nth(2).locator("input"))
+    page.keyboard.type("card_arrival")  # Its d would drop a row.
+    assert (decided(page), lines.nth(2).locator("input").input_value()) == ({}, "card_arrival")
+    page.keyboard.press("Enter")
+    assert decided(page) == {2: "card_arrival"}
+
+
+def test_a_clicked_row_takes_the_next_key(page, lines):
+    press(page, lines.nth(2).locator(".given"))
+    page.keyboard.press("d")
+    assert decided(page) == {2: "(drop)"}
+
+
+def test_reports_with_equal_losses_keep_their_own_decisions(page, tmp_path):
+    first, second = (small_report(tmp_path / name, int, [f"{name} {n}" for n in range(20)]) for name in "ab")
+    runs = []
+    for address in (first, second):
+        page.goto(address)
+        assert decided(page) == {}
+        page.keyboard.press("d")
+        runs.append(page.evaluate("review.run"))
+    assert runs[0] == runs[1]
+    assert [text[0] for text in exported(page, tmp_path / "c.csv").text] == ["b"]
+
+
+def test_a_score_may_have_a_comma_and_an_odd_one_is_asked_about(page, tmp_path):
+    page.goto(small_report(tmp_path, lambda label: 1.0 + 2 * label, num_labels=1))
+    page.keyboard.type("l3,5\nl35\n")
+    assert decided(page) == {0: "3.5"}
+    assert page.inner_text(".problem") == "Not saved: The data's scores run from 1 to 5. Did you mean 35?"
+    page.click(".problem button")
+    page.keyboard.press("ArrowDown")
+    page.keyboard.type("l1,500\n")
+    assert page.locator(".problem button").all_inner_texts() == ["1.500", "1500"]
+    assert decided(page) == {0: "3.5", 1: "35"}
+
+
+def test_several_labels_are_typed_as_the_page_says(page, tmp_path):
+    options = {"problem_type": "multi_label_classification", "id2label": {0: "a", 1: "b", 2: "c"}}
+    page.goto(small_report(tmp_path, lambda label: [float(label == n) for n in range(3)], **options))
+    page.keyboard.type("".join(f"l{example}\n" for example in page.locator("#label-help code").all_inner_texts()))
+    page.keyboard.type("lC;a;\n")
+    assert decided(page) == {0: "a; b", 1: "[]", 2: "c; a"}
+
+
+def test_the_key_after_a_choice_from_a_menu_is_for_the_row(page, lines):
+    choose(page, "#class", "card")
+    page.keyboard.press("k")
+    page.keyboard.press("d")
+    assert page.input_value("#class") == "card_arrival"
+    assert lines.locator("output").all_text_contents() == ["(keep)", "(drop)"]
+
+
+def test_a_held_key_decides_one_row_and_a_held_arrow_moves_on(page, lines):
+    for key in ("d", "ArrowDown"):
+        for _ in range(3):
+            page.keyboard.down(key)
+        page.keyboard.up(key)
+    page.keyboard.press("k")
+    assert decided(page) == {0: "(drop)", 4: "(keep)"}
+
+
+def test_decisions_can_be_undone_and_cleared_after_a_reload(page, lines):
+    page.keyboard.type("kdk")
+    page.reload()
+    page.click("#undo")
+    assert decided(page) == {0: "(keep)", 1: "(drop)"}
+    lines.first.get_by_text("Clear").click()
+    page.reload()
+    assert decided(page) == {1: "(drop)"}
+    page.keyboard.press("u")
+    assert decided(page) == {0: "(keep)", 1: "(drop)"}
+
+
+def test_an_export_without_decisions_changes_nothing(page, lines, tmp_path):
+    assert exported(page, tmp_path / "c.csv").empty
+    assert "changes nothing" in page.inner_text("#notice")
+    data = datasets.Dataset.from_list(rows())
+    with pytest.warns(UserWarning, match="c.csv holds no corrections"):
+        assert apply_corrections(data, tmp_path / "c.csv").to_list() == rows()
+
+
+def test_a_text_that_is_cut_has_a_button_that_opens_it(page, lines):
+    is_cut = "text => text.scrollHeight > text.clientHeight + 1"
+    page.wait_for_selector(".more:visible")
+    cut = lines.locator(".text div").evaluate_all(f"texts => texts.map({is_cut})")
+    assert lines.locator(".more").evaluate_all("buttons => buttons.map(button => !button.hidden)") == cut
+    line = lines.nth(cut.index(True))
+    line.get_by_text("Show all").click()
+    assert not line.locator(".text div").evaluate(is_cut)
+    line.get_by_text("Show less").click()
+    assert line.locator(".text div").evaluate(is_cut)
+    page.keyboard.press("o")
+    assert not line.locator(".text div").evaluate(is_cut)
+
+
+def test_groups_have_a_column_and_a_filter(page, lines):
+    choose(page, "#group", "south")
+    numbers = [int(text.split()[1]) for text in lines.locator(".text div").all_inner_texts() if text[0] == "Q"]
+    assert sorted(numbers) == [number for number in range(1, 154, 2) if number != 5]
+    assert set(lines.locator(".group").all_inner_texts()) == {"south"}
+
+
 def test_escape_cancels_a_typed_label(page, lines):
     page.keyboard.type("lcard_arrival")
     page.keyboard.press("Escape")
@@ -180,7 +307,8 @@ def test_a_click_after_typing_counts_too(page, lines, typed, saved):
 
 
 def test_an_unknown_label_is_marked_at_its_row_with_near_matches(page, lines):
-    lines.nth(1).locator("input").fill("card arival")
+    press(page, lines.nth(1).locator("input"))
+    page.keyboard.type("card arival")
     page.click("h1")
     assert lines.nth(1).locator("input").get_attribute("aria-invalid") == "true"
     assert lines.nth(1).locator(".problem button").all_inner_texts() == ["card_arrival"]
@@ -198,33 +326,38 @@ def test_tabs_share_decisions_by_the_rows_identity(page, lines, banking, tmp_pat
     other.goto((tmp_path / "other.html").as_uri())
     page.bring_to_front()
     page.keyboard.type("dk")
-    rows = [re.search(r"row (\d+)", lines.nth(place).locator(".text small").inner_text())[1] for place in (0, 1)]
+    numbers = [re.search(r"row (\d+)", lines.nth(place).locator(".text small").inner_text())[1] for place in (0, 1)]
     other.wait_for_selector("#count:has-text('2 decided')")
     table = exported(other, tmp_path / "c.csv")
-    assert dict(zip(table.source_row, table.correction)) == {rows[0]: "(drop)", rows[1]: "(keep)"}
+    assert dict(zip(table.source_row, table.correction)) == {numbers[0]: "(drop)", numbers[1]: "(keep)"}
 
 
-def test_decisions_that_the_first_release_stored_are_kept(page, lines):
-    page.evaluate('localStorage.setItem(`iwfit:${review.run}`, `{"${review.rows[4].table_place}": "(drop)"}`)')
+def test_decisions_that_earlier_releases_stored_are_kept_unless_they_are_another_files(page, lines):
+    page.evaluate("""() => {
+        localStorage.setItem(`iwfit:${review.run}`, `{"${review.rows[4].table_place}": "(drop)"}`);
+        for (const [n, text] of [[5, review.rows[5].text], [6, "another file's text"]]) {
+            localStorage[`iwfit:${review.run}:row:${identities[n]}`] = JSON.stringify({text, correction: "(keep)"});
+        }
+    }""")
     page.reload()
     page.reload()
-    assert decided(page) == {4: "(drop)"}
+    assert decided(page) == {4: "(drop)", 5: "(keep)"}
 
 
 def test_the_search_reads_texts_and_labels_only(page, lines):
-    page.fill("#search", "bank")
+    search(page, "bank")
     assert lines.locator(".text div").all_inner_texts() == ["My bank is slow"]
-    page.fill("#search", "card_arrival")
+    search(page, "card_arrival")
     assert lines.count() >= 2
     assert all("card_arrival" in text for text in lines.all_inner_texts())
 
 
-@pytest.mark.parametrize("width", [1024, 1280])
+@pytest.mark.parametrize("width", [380, 700, 1024, 1280])
 def test_long_labels_fit_the_window(page, lines, width):
     page.set_viewport_size({"width": width, "height": 768})
     overflowing = """() => [...document.querySelectorAll("html, #list, .pair > div, td, th")]
         .filter(box => box.scrollWidth > box.clientWidth + 1).map(box => box.id || box.tagName)"""
-    assert page.evaluate(overflowing) == []
+    assert [name for name in page.evaluate(overflowing) if width > 400 or name != "DIV"] == []  # Those may scroll.
     assert lines.first.locator(".text").bounding_box()["width"] > 250
     box = lines.first.locator("input").bounding_box()
     assert box["x"] + box["width"] < width
@@ -270,7 +403,14 @@ def test_a_second_round_marks_the_reviewed_rows_and_can_hide_them(page, lines):
 
 def test_the_page_says_how_to_read_each_chart_and_what_to_do_next(job, page):
     page.goto((job[0] / "report.html").as_uri())
-    assert [len(text) > 80 for text in page.locator("figure .help").all_inner_texts()] == [True] * 4
+    for title, topic in [
+        ("Loss", "validation loss"),
+        ("Validation scores", "does not train on"),
+        ("Weights", "how much each row counted"),
+        ("Data map", "each dot"),
+    ]:
+        figure = page.locator("figure").filter(has=page.locator("svg text", has_text=re.compile(f"^{title}")))
+        assert topic in figure.locator("figcaption").inner_text().lower()
     assert "--corrections corrections.csv" in page.inner_text("#export-help")
     assert page.inner_text("h2") == "Rows worth a look"
 
@@ -281,16 +421,21 @@ def test_the_readmes_round(page, tmp_path, monkeypatch):
     train, report, retrain, evaluate = (
         shlex.split(line, comments=True) for line in re.findall(r"(?m)^iwfit (.*)", section)[:4]
     )
-    main(train)
+    main([*train, "--num_train_epochs", "4"])
     main(report)
     page.goto(Path("before/_iwfit/report.html").resolve().as_uri())
     evident = page.locator(".marked").count()
     assert 0.75 < evident / (0.05 * 1500) < 1.25
     page.keyboard.type("s" * evident)
     exported(page, "corrections.csv")
-    main(retrain)
+    main([*retrain, "--num_train_epochs", "4"])
     main([*evaluate, "--output", "gain.json"])
     found = json.loads(Path("gain.json").read_text())
     assert found["accuracy"] == json.loads(Path("after/all_results.json").read_text())["test_accuracy"] > 0.98
     assert found["loss"] < json.loads(Path("before/all_results.json").read_text())["test_loss"] / 2
-    assert found["against"]["accuracy_difference"] >= 0
+    corrected = report_table("after").query("split == 'test'").set_index("source_row")
+    earlier = report_table("before").set_index("source_row").loc[corrected.index]
+    assert (earlier.label != corrected.label).any()
+    assert found["as_given"]["accuracy"] == pytest.approx((corrected.preferred_label == earlier.label).mean())
+    earlier_accuracy = (earlier.preferred_label == corrected.label).mean()
+    assert found["against"]["accuracy_difference"] == pytest.approx(found["accuracy"] - earlier_accuracy)
