@@ -1,6 +1,6 @@
 """`iwfit evaluate`: scores a model on labelled rows, alone or against another, with labels matched by name."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,8 +12,16 @@ from transformers import PreTrainedConfig
 
 from ..data.loading import load_test_rows
 from ..data.options import ReadOptions, require_column
-from ..data.repeats import has_key_among, text_keys, warn_of_overlap
+from ..data.repeats import (
+    column_values,
+    find_clusters,
+    has_key_among,
+    keep_together_column,
+    text_keys,
+    warn_of_overlap,
+)
 from ..data.spelling import label_finder
+from ..data.tables import as_dataset, stack
 from ..evaluation.calibration import Calibration
 from ..evaluation.problems import Problem, Scale, dataset_problem, output_names, problem_for
 from ..evaluation.scores import (
@@ -28,7 +36,8 @@ from ..evaluation.scores import (
     score_groups,
 )
 from ..models.tokenizer import warn_of_unknown_tokens
-from ..report.saved_rows import TEST_AS_GIVEN_FILE, saved_split
+from ..report.saved_rows import CLUSTER, TEST_AS_GIVEN_FILE, saved_split
+from ..report.table import LOGITS
 from ..utils.files import versioned_json, write_text
 from ..utils.messages import InputError, listing, say, warn
 from ..weighting.groups import read_groups
@@ -41,11 +50,6 @@ from .seen_texts import SeenTexts
 FORMAT_VERSION = 1
 MAX_TABLE_ROWS = 30
 _DIFFERENCE_FORMATS = {"accuracy": "{:+.2%}", "macro_f1": "{:+.3f}", "rmse": "{:+.3g}", "mae": "{:+.3g}"}
-LOGITS = "iwfit:logits"  # OLD
-
-
-def scored_rows(folder, *file):  # OLD
-    return saved_split(folder, "test", *file)
 
 
 def _load_rows(model: str, file: str | None, options: ReadOptions, config: PreTrainedConfig) -> datasets.Dataset:
@@ -57,7 +61,7 @@ def _load_rows(model: str, file: str | None, options: ReadOptions, config: PreTr
         columns = getattr(config, "iwfit_columns", {})
         as_trained = ReadOptions(columns.get("text"), columns.get("label"), columns.get("text_pair"))
         return load_test_rows(file, replace(options, problem_type=problem.name), as_trained)
-    rows = scored_rows(Path(model))
+    rows = saved_split(Path(model), "test")
     if rows is None:
         raise InputError(f"{model} has no test rows from an iwfit job. Name a labelled file after the model.")
     return rows
@@ -77,7 +81,7 @@ def _predict(model: str, config: PreTrainedConfig, rows: datasets.Dataset, setti
 
 def _out_of_fold(model: str, rows: datasets.Dataset) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a mask of the rows that the model's job predicted out of fold, and the logits of those rows."""
-    scored = rows if LOGITS in rows.column_names else scored_rows(Path(model))
+    scored = rows if LOGITS in rows.column_names else saved_split(Path(model), "test")
     if scored is None or LOGITS not in scored.column_names:
         return np.zeros(len(rows), bool), None
     keys, first = np.unique(text_keys(scored), return_index=True)
@@ -85,9 +89,24 @@ def _out_of_fold(model: str, rows: datasets.Dataset) -> tuple[np.ndarray, np.nda
     return found >= 0, np.array(scored[LOGITS][:], np.float32)[first[found[found >= 0]]]
 
 
-def _has_seen(model: str, rows: datasets.Dataset) -> np.ndarray:
-    """Return a mask of the rows that the model was trained on."""
-    return has_key_among(rows, SeenTexts.from_model(model).trained)
+def _clusters_with_training(
+    rows: datasets.Dataset, models: Collection[str], keep_together: str | None
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """Return the rows' clusters, and for each model a mask of the rows that it has seen.
+
+    It has seen a row if it was trained on the text, on a near copy, or on a row with its value in `keep_together`.
+    """
+    training = {name: split for name in models if (split := saved_split(Path(name), "train"))}
+    wanted = ["text", "text_pair", "label", "source_file", "source_row", keep_together]
+    columns = [column for column in rows.column_names if column in wanted]
+    tables = [split.with_format("arrow")[:].replace_schema_metadata() for split in [rows, *training.values()]]
+    tables = [table.select([column for column in columns if column in table.column_names]) for table in tables]
+    joined = find_clusters(as_dataset(stack(tables), rows.features["label"]), keep_together)
+    clusters, *of_training = np.split(joined, np.cumsum([len(table) for table in tables[:-1]]))
+    seen = {name: has_key_among(rows, SeenTexts.from_model(name).trained) for name in models}
+    for name, trained in zip(training, of_training):
+        seen[name] = seen[name] | np.isin(clusters, trained)
+    return clusters, seen
 
 
 def _class_names(model: str, config: PreTrainedConfig, labels: list[str]) -> list[str]:
@@ -128,10 +147,13 @@ class _Scoring:
 
     def __init__(self, configs: dict[str, PreTrainedConfig], rows: datasets.Dataset, settings: EvaluationSettings):
         self.configs = configs
-        self.rows = rows.remove_columns([LOGITS]) if LOGITS in rows.column_names else rows
+        self.rows = rows.remove_columns([name for name in (LOGITS, CLUSTER) if name in rows.column_names])
         self.own_rows = rows
         self.settings = settings
-        self.clusters = None
+        keep_together = keep_together_column(self.rows, settings.keep_together)
+        self.clusters, self.seen = _clusters_with_training(self.rows, configs, keep_together)
+        if CLUSTER in rows.column_names and not settings.keep_together:  # as the job found them
+            self.clusters = column_values(rows, CLUSTER)
         self.groups = None
         if settings.by:
             self.groups = read_groups(rows, require_column(rows.column_names, settings.by, "--by"))
@@ -170,7 +192,7 @@ class _Scoring:
         if is_out_of_fold.any():
             logits[is_out_of_fold] = stored
             held_out = self._widen(model, logits)
-        is_unseen = is_out_of_fold | ~_has_seen(model, self.rows)
+        is_unseen = is_out_of_fold | ~self.seen[model]
         return _Outputs(predictions, held_out, is_unseen, bool(is_out_of_fold.any()))
 
     def _against(self, model: str, outputs: _Outputs, other: str) -> dict[str, Any]:
@@ -294,7 +316,7 @@ def evaluate(model: str, file: str | None, settings: EvaluationSettings, options
             raise InputError(f"{name} gives several scores a row, and a label column holds one. Use iwfit predict.")
     rows = _load_rows(model, file, options, configs[model])
     metrics = _Scoring(configs, rows, settings).metrics(model, own_rows=not file)
-    uncorrected = None if file else scored_rows(Path(model), TEST_AS_GIVEN_FILE)
+    uncorrected = None if file else saved_split(Path(model), "test", TEST_AS_GIVEN_FILE)
     if uncorrected is not None:
         metrics["as_given"] = _Scoring(configs, uncorrected, settings).metrics(model, own_rows=True)
     say("\n".join(["", *_format_metrics(metrics, model)]))

@@ -20,7 +20,7 @@ from ..evaluation.problems import Problem, problem_for
 from ..models.tokenizer import warn_of_unknown_tokens
 from ..utils.messages import InputError, listing, say
 from . import backbones
-from .encoding import PaddingCollator, tokenize_texts
+from .encoding import PaddingCollator, count_cut_texts, tokenize_texts
 from .flags import InferenceSettings, PredictionSettings
 
 CHUNK_ROWS = 10_000  # are tokenized and sorted by length at a time
@@ -56,21 +56,13 @@ class Predictor:
             chunk = slice(start, start + CHUNK_ROWS)
             columns = [column[chunk] for column in (texts, pairs) if column is not None]
             rows = tokenize_texts(self.tokenizer, *columns)
-            self._count_cuts(rows, columns)
+            self._num_read += len(rows)
+            self._num_cut += count_cut_texts(self.tokenizer, *columns)
             logits[chunk] = predict_with_model(self.model, rows, self._collator, self.batch_size, progress)
         if not np.isfinite(logits).all():
             name = self.model.name_or_path or "The model"
             raise InputError(f"{name} gives outputs that are not finite. Retrain it at a lower learning rate.")
         return logits
-
-    def _count_cuts(self, rows: list[dict], columns: list[list[str]]) -> None:
-        limit = self.tokenizer.model_max_length
-        full = [index for index, row in enumerate(rows) if len(row["input_ids"]) == limit]
-        self._num_read += len(rows)
-        if full:
-            texts = [[column[index] for index in full] for column in columns]
-            longer = self.tokenizer(*texts, truncation=True, max_length=limit + 1)["input_ids"]
-            self._num_cut += sum(len(ids) > limit for ids in longer)
 
     def say_cuts(self) -> None:
         """Say how many of the texts so far were longer than the model reads, if any were."""
