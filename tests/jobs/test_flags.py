@@ -20,7 +20,7 @@ from iwfit_hf.models.packing import POOLINGS
 from iwfit_hf.utils import messages
 
 from tests.commands import run
-from tests.launching import ROOT, python
+from tests.launching import ROOT
 
 CNN = "--model_name_or_path cnn --use_cpu --output_dir out"
 
@@ -131,10 +131,13 @@ def test_a_file_of_rows_is_not_taken_for_arguments():
         main(["train", "rows.json"])
 
 
+@pytest.mark.slow
 def test_bad_input_that_the_script_meets_late_is_a_message_too():
     flags = f"{CNN} --target target --metric_for_best_model f1".split()
-    printed = python(ROOT / "examples/run_iwfit.py", *flags, exit_code=1)
-    assert "error: --metric_for_best_model f1 must be" in printed and "Traceback" not in printed
+    command = [sys.executable, ROOT / "examples/run_iwfit.py", *flags]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "error: --metric_for_best_model f1 must be accuracy, macro_f1" in done.stderr
 
 
 def test_every_config_field_is_a_flag_and_the_poolings_are_the_models():
