@@ -40,11 +40,3 @@ def predict(
         model.fit(vectorizer.fit_transform(train_texts), true)
     chunks = iter(lambda: list(islice(test_texts, CHUNK_ROWS)), [])
     return np.concatenate([model.predict(vectorizer.transform(chunk)) for chunk in chunks])
-
-
-def baseline_results(target, seed):  # OLD
-    from importlib import import_module
-
-    pair = (target.splits["train"], target.splits["test"])
-    weighted = bool(target.weighting.weight_column)
-    return import_module("iwfit_hf.jobs.results").baseline_results(LabelCounts(), [pair], seed, weighted)

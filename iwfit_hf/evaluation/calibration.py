@@ -130,7 +130,3 @@ def fit_review_thresholds(confidence: np.ndarray, correct: np.ndarray) -> dict[s
             lowest = np.floor(values[accuracies >= target].min() * 1e6) / 1e6
             targets[max(float(lowest), MIN_CONFIDENCE)] = str(target)
     return {target: threshold for threshold, target in targets.items()}
-
-
-def fit_temperature(classes: np.ndarray, logits: np.ndarray) -> float:  # OLD
-    return fit_scaling(classes, logits, np.zeros(1))[0]

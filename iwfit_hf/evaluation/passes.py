@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +15,7 @@ from transformers.trainer_utils import PredictionOutput
 
 from ..history.columns import AnyDataset
 from ..padding import skipping_padding
-from ..report.sections import Columns, RowDecoder, Section
-from ..utils.workarounds import predict_with_step, predicting_in_order, replaced, tokenizer_of
-
-if TYPE_CHECKING:
-    from ..trainer import InstanceWeightedTrainer
+from ..utils.workarounds import predict_with_step, predicting_in_order, replaced
 
 MIN_ONEDNN_WEIGHTS = 100_000  # for a smaller layer, converting its inputs costs more than it gains
 
@@ -93,22 +89,3 @@ def predict_in_order(trainer: Trainer, dataset: AnyDataset, prefix: str = "test"
     with predicting_in_order(trainer.args), replaced(trainer, compute_metrics=compute_on_all_batches):
         output = trainer.predict(dataset, metric_key_prefix=prefix)
     return output._replace(predictions=np.concatenate(output.predictions), label_ids=np.concatenate(output.label_ids))
-
-
-def report_columns(output: PredictionOutput, section: Section) -> Columns:
-    """Compute the section's columns from logits that have been predicted already."""
-    logits = torch.from_numpy(output.predictions).split(1000)
-    labels = torch.from_numpy(output.label_ids).split(1000)
-    reduced = [section.reduce_outputs(*batch).numpy() for batch in zip(logits, labels)]
-    return section.to_columns(reduced, [batch.numpy() for batch in labels], RowDecoder())
-
-
-def predict_report_columns(
-    trainer: "InstanceWeightedTrainer", dataset: AnyDataset, section: Section
-) -> Columns | None:
-    """Compute the section's columns without holding all the logits. Return None unless each row has its labels."""
-    output = trainer.predict_for_report(dataset, section.reduce_outputs)
-    if output.label_ids is None or sum(map(len, output.predictions)) != len(dataset):
-        return None
-    decoder = RowDecoder(dataset, tokenizer_of(trainer), trainer.loss_history.notes.labels)
-    return section.to_columns(output.predictions, output.label_ids, decoder)

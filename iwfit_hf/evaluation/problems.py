@@ -183,9 +183,6 @@ class Problem(ABC):
     def compute_metrics(self, true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
         return {name: self.compute_metric(name, true, predicted) for name in self.metrics}
 
-    def score(self, true: np.ndarray, logits: np.ndarray) -> dict[str, Any]:  # OLD
-        return {"samples": len(true)} | self.compute_metrics(true, self.decode_logits(logits))
-
     def main_score(self, labels: np.ndarray, logits: np.ndarray) -> float:
         """Compute the main metric from encoded labels and logits."""
         return self.compute_metric(self.main_metric, self.decode_labels(labels), self.decode_logits(logits))

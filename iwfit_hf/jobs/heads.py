@@ -136,16 +136,6 @@ def rescale(model: PreTrainedModel, new: Scale) -> None:
         del model.config.iwfit_scale
 
 
-@torch.no_grad()
-def apply_temperature(model: PreTrainedModel, temperature: float) -> None:
-    """Divide the logits by the temperature, within the output layer, so that the model keeps its architecture."""
-    for layer in _output_layers(model, model.config.num_labels):
-        with gathered_parameters(model, layer):
-            for parameter in layer.parameters():
-                parameter.div_(temperature)
-    model.config.iwfit_temperature = temperature  # OLD
-
-
 def match_scores(model: PreTrainedModel, known: Sequence[str], scores: np.ndarray, stage: str) -> None:
     """Give the model one output, in the scores' standard units. An output that was trained for scores is kept."""
     kept = not needs_new_head(known, model_problem_type(model.config), ["score"], REGRESSION)

@@ -27,9 +27,6 @@ CHUNK_ROWS = 10_000  # are tokenized and sorted by length at a time
 CHUNK_CELLS = 1_000_000  # rows times classes, that are held before they are written
 
 
-predict_logits = predict_with_model  # OLD
-
-
 class Predictor:
     """A trained model with its tokenizer. `problem` turns its logits into labels and probabilities."""
 

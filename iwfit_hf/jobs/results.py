@@ -324,13 +324,3 @@ def summarize(
     words = ", and tokenizer.json has their words" if word_model else ""
     say(f"\nIf you hand the folder on: {folder / PRIVATE_FOLDER} holds your texts{words}.")
     _warn_if_useless(results)
-
-
-def final_results(trainer, problem, validation, test, before):  # OLD
-    predictions = [Predictions(output.label_ids, output.predictions) for output in (validation, test)]
-    scores = held_out_results(problem, LabelCounts(), *predictions, before)
-    return training_results(trainer) | validation.metrics | test.metrics | scores
-
-
-def warn_if_useless(*_):  # OLD
-    pass

@@ -1,3 +1,0 @@
-from .epochs import _metric_class  # OLD
-
-ProblemMetric = _metric_class()
