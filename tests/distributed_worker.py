@@ -14,7 +14,7 @@ from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, WeightingConfig
 from tests.history.test_rows import Indexed, Stream
 from tests.step.test_losses import CRF, Declaring, Penalising, tagged_rows
 from tests.step.test_tasks import gpt2, task_rows
-from tests.tiny import bert, fit, pad, ragged, rows, skipping_as_for_a_wide_model
+from tests.tiny import bert, fit, multi_label_rows, pad, ragged, rows, skipping_as_for_a_wide_model
 
 SHUFFLED = {"train_sampling_strategy": "random", "max_grad_norm": 0.5, "epochs": 3}
 SAVING = {"save_strategy": "steps", "save_steps": 2}
@@ -50,6 +50,14 @@ def cases(processes):
             "weighting": WeightingConfig(group_column="site"),
             **cut,
         },
+        "trust": {"data": data, "weighting": "noise_robust", "learning_rate": 0.003, **cut}
+        | {"finetuning": FineTuningConfig(fit_head_first=True)},
+        "positive_weights": {
+            "data": multi_label_rows(77),
+            "weighting": WeightingConfig(class_weights="balanced"),
+            **cut,
+        },
+        "class_shares": {"data": [row | {"labels": int(n % 6 == 0)} for n, row in enumerate(data)], **cut},
         "sampler": {"data": data, "cls": Oversampling, **cut},
         "tokens": {"model": gpt2(), "data": task_rows("causal") * 2, "learning_rate": 0.05, **cut},
         "aux_loss": {"model": bert(Declaring), "data": data, **cut},
