@@ -3,7 +3,7 @@
 import shutil
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -371,6 +371,8 @@ class Job:
         """Delete the folds' logits, and the checkpoints unless the user has asked for them."""
         for fold in Path(self.args.output_dir, "_stages").glob("fold-*"):
             shutil.rmtree(fold)
+        with suppress(OSError):  # unless there are other stages
+            Path(self.args.output_dir, "_stages").rmdir()
         names = ("save_strategy", "save_steps", "save_total_limit", "save_only_model")
         defaults = self._settings.training
         if not any(name in self._settings.given or getattr(self.args, name) != defaults[name] for name in names):

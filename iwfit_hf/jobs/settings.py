@@ -11,7 +11,7 @@ from ..data.options import ReadOptions
 from ..finetuning.config import FineTuningConfig
 from ..utils.messages import InputError
 from ..weighting.config import WeightingConfig
-from .flags import CheckedSettings, Flags, JobSettings, flag, select_fields  # noqa: F401
+from .flags import Flags, JobSettings, select_fields
 
 AUTO = "auto"  # the value of `model_name_or_path` or `fit_head_first` until the data, which decides it, has been read
 _JOB_DEFAULTS = {

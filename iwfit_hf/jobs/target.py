@@ -26,8 +26,7 @@ from ..data.splits import (
     with_column,
 )
 from ..history.columns import read_ids
-from ..report.correction_files import read_corrections
-from ..report.corrections import Decisions
+from ..report.corrections import Decisions, read_corrections
 from ..utils.messages import InputError, listing, say, suggestion
 from ..weighting.config import WeightingConfig, refuse_unsuited
 from ..weighting.fixed import open_history, require_same_length
