@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -75,12 +74,12 @@ def test_a_target_alone_trains_the_upper_layers_of_an_encoder_that_is_read_by_th
 
 
 def test_upper_layers_under_trust_resume_to_the_unbroken_model(encoders, monkeypatch):
-    line = f"{QUICK} --model_name_or_path english --freeze 1 --save_total_limit 2 --no_load_best_model_at_end"
+    line = f"{QUICK} --model_name_or_path english --freeze 1 --save_total_limit 2 --load_best_model_at_end false"
     run(line, "unbroken")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TransferJob, "finish", mock.Mock(side_effect=KeyboardInterrupt))
         run(line)
-    shutil.rmtree("out/checkpoint-26")
+    shutil.rmtree(max(Path("out").glob("checkpoint-*"), key=lambda path: int(path.name.split("-")[1])))
     run(f"{line} --resume_from_checkpoint true")
     torch.testing.assert_close(load_file("out/model.safetensors"), load_file("unbroken/model.safetensors"))
 
@@ -108,7 +107,7 @@ def test_an_earlier_jobs_model_learns_a_new_class_and_gets_no_second_layer(encod
 
 def test_lora_on_the_default_encoder_saves_the_model_and_the_checkpoint_that_were_scored(encoders):
     job = start(
-        "--target target --output_dir out --num_train_epochs 2 --learning_rate 0.01 --no_load_best_model_at_end"
+        "--target target --output_dir out --num_train_epochs 2 --learning_rate 0.01 --load_best_model_at_end false"
     )
     job.model = peft.get_peft_model(job.model, peft.LoraConfig(task_type="SEQ_CLS"))
     trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting=job.weighting, finetuning=job.finetuning)
@@ -240,12 +239,7 @@ def test_the_output_layer_is_fitted_where_it_is_new(flags, fitted, encoders):
     ],
 )
 def test_an_improvement_is_a_better_score_or_a_clearly_lower_loss(accuracies, losses, stalled):
-    log = [
-        {"epoch": epoch + 1.0, "eval_accuracy": accuracy, "eval_loss": loss}
-        for epoch, (accuracy, loss) in enumerate(zip(accuracies, losses))
-    ]
-    args = SimpleNamespace(metric_for_best_model="accuracy", greater_is_better=True)
-    assert epochs_without_improvement([{"loss": 9.0, "epoch": 1.0}, *log], args) == stalled
+    assert epochs_without_improvement(list(zip(range(1, 9), accuracies, losses))) == stalled
 
 
 def test_a_job_stops_when_validation_stalls_and_a_resume_stops_there_too(monkeypatch, capsys):
