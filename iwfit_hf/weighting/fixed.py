@@ -23,6 +23,8 @@ from .config import WeightingConfig
 REVIEWED = "iwfit:reviewed"  # the column in which a review leaves "kept" or "changed"
 HARD_SHARE = 0.07
 HARD_WEIGHT = 15.0
+MAX_ERROR_SHARE = 0.125  # beyond it, the hard rows are too many to be a small neglected group
+MIN_JUDGED_ROWS = 100
 MIN_SAME_LABELS = 0.7
 
 # The weights of classes
@@ -99,10 +101,33 @@ def largest_class_share(dataset: columns.AnyDataset) -> float | None:
 
 
 def open_history(source: LossHistory | str | os.PathLike) -> LossHistory:
+    """Return the history that `weights_from` names, unless raising its hard rows would do harm."""
     history = source if isinstance(source, LossHistory) else LossHistory.load(os.path.expanduser(source))
     if not history.table.column("visits").any():
         raise InputError("weights_from has an empty loss history. Train the first run before this one.")
+    _refuse_wrong_labels(history)
     return history
+
+
+def _refuse_wrong_labels(history: LossHistory) -> None:
+    """Raise `InputError` if many labels disagree with the earlier model. Wrong labels are hard rows too."""
+    labels = history.table.column("label")
+    losses = history.table.column("early_loss")[labels >= 0]
+    if len(losses) < MIN_JUDGED_ROWS:
+        return
+    # A model soon learns its training rows by heart, so only their early losses tell.
+    high_loss = 0.8 * np.log(max(len(np.unique(labels[labels >= 0])), 4))
+    shares = {"found {:.0%} of its training rows very hard": np.mean(losses > high_loss)}
+    accuracies = [entry["eval_accuracy"] for entry in history.notes.log_history if "eval_accuracy" in entry]
+    if accuracies:
+        shares["got at least {:.0%} of its validation rows wrong"] = 1 - max(accuracies)
+    finding, share = max(shares.items(), key=lambda item: item[1])
+    if share > MAX_ERROR_SHARE:
+        raise InputError(
+            f"The run in weights_from {finding.format(share)}. So its hardest rows are likely to be wrong or unclear "
+            "labels, and counting them more would make the model worse. Correct the labels with that run's report "
+            "and repeat it, or name the groups with group_column."
+        )
 
 
 def _weights_in_earlier_order(history: LossHistory) -> np.ndarray:

@@ -1,17 +1,21 @@
 """`group_column` and `weights_from`, against weights that are worked out here with plain Python."""
 
+import math
 from collections import Counter
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import functional as F
 
-from iwfit_hf import InputError, WeightingConfig
+from iwfit_hf import FineTuningConfig, InputError, LossHistory, WeightingConfig
 from iwfit_hf.evaluation.groups import worst_group_metrics
-from iwfit_hf.weighting import fixed as hard_rows
-from iwfit_hf.weighting import groups
+from iwfit_hf.history.table import Visits
+from iwfit_hf.step.tasks import LabelMargins
+from iwfit_hf.weighting import fixed, groups
 
 from tests.history.test_rows import Stream
 from tests.tiny import assert_same_parameters, assert_same_run, bert, fit, reference, rows
@@ -21,20 +25,25 @@ def grouped_rows(count=48):
     return [row | {"site": "rare" if n % 6 == 0 else "usual"} for n, row in enumerate(rows(count, extra=True))]
 
 
-def balanced(data):
-    sizes = Counter((row["site"], row["labels"]) for row in data)
-    return [1 / sizes[row["site"], row["labels"]] for row in data]
-
-
-def raised(data, trainer):
+def raised(data, history):
     """The weights that `weights_from` should give after that run."""
-    losses = list(trainer.loss_history.to_dataset()["early_loss"])
+    losses = list(history.to_dataset()["early_loss"])
     weights = []
     for row, loss in zip(data, losses):
-        of_class = [other_loss for other, other_loss in zip(data, losses) if other["labels"] == row["labels"]]
-        is_hard = sum(other > loss for other in of_class) < hard_rows.HARD_SHARE * len(of_class)
-        weights.append(hard_rows.HARD_WEIGHT if is_hard else 1)
+        of_class = sorted(other_loss for other, other_loss in zip(data, losses) if other["labels"] == row["labels"])
+        num_hard = math.floor(0.07 * len(of_class))
+        weight = 15 if loss in of_class[len(of_class) - num_hard :] else 1
+        weights.append(weight * len(of_class) / (len(of_class) + 14 * num_hard))
     return weights
+
+
+def history_with(labels, losses, **notes):
+    history = LossHistory(len(labels))
+    ones, labels = torch.ones(len(labels)), torch.tensor(labels)
+    margins = LabelMargins(labels, ones, ones, labels, ones)
+    history.table.record(Visits(torch.arange(len(labels)), torch.tensor(losses), ones, margins))
+    vars(history.notes).update(notes)
+    return history
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.floats(0.01, 100)), min_size=1))
@@ -52,12 +61,65 @@ def test_spellings_of_a_group_are_one_group_and_empty_cells_are_another():
     assert list(names) == ["Yelp", "Yelp", "(empty)", "(empty)", "1", "1", "(empty)"]
 
 
-@pytest.mark.parametrize("rule", ["uniform", "soft_mixing"])
 @pytest.mark.parametrize("step", [{"batch": 8}, {"batch": 2, "accumulate": 4}])
-def test_each_pair_of_group_and_class_counts_alike(rule, step, tmp_path):
+def test_groups_count_alike_and_their_class_frequencies_are_added_to_the_logits(step, tmp_path):
     data = grouped_rows()
-    trainer = fit(tmp_path, data=data, weighting=WeightingConfig(rule, group_column="site"), **step)
-    assert_same_parameters(trainer, reference(bert(), data, rule, fixed=balanced(data))[0])
+    counts = Counter((row["site"], row["labels"]) for row in data)
+    assert len(counts) == 6
+
+    def adjusted(model, batch):
+        logits = model(torch.tensor([row["input_ids"] for row in batch])).logits
+        offsets = torch.tensor([[counts[row["site"], label] for label in range(3)] for row in batch]).log()
+        labels = torch.tensor([row["labels"] for row in batch])
+        return F.cross_entropy(logits + offsets, labels, reduction="none", label_smoothing=0.1), [1] * len(batch)
+
+    config = WeightingConfig("uniform", group_column="site")
+    trainer = fit(tmp_path, data=data, weighting=config, label_smoothing_factor=0.1, **step)
+    weights = [1 / 8 if row["site"] == "rare" else 1 / 40 for row in data]
+    assert_same_parameters(trainer, reference(bert(), data, "uniform", fixed=weights, row_losses=adjusted)[0])
+
+
+def probabilities_after_the_heads_fit(folder, data):
+    options = {"finetuning": FineTuningConfig(fit_head_first=True), "learning_rate": 0.0, "max_steps": 1}
+    config = WeightingConfig("uniform", group_column="site")
+    model = fit(folder, bert(num_labels=2), data, weighting=config, **options).model
+    return model(torch.tensor([[1], [2]])).logits.softmax(1)[:, 1].tolist()
+
+
+def test_a_token_that_only_tells_the_group_tells_the_model_nothing(tmp_path):
+    data = [{"input_ids": [1 + n % 2], "site": n % 2, "labels": (n + (n < 4)) % 2} for n in range(40)]
+    assert probabilities_after_the_heads_fit(tmp_path, data) == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+def test_groups_without_a_class_in_common_are_still_told_apart(tmp_path):
+    data = [{"input_ids": [1 + n % 2], "site": n % 2, "labels": n % 2} for n in range(40)]
+    assert probabilities_after_the_heads_fit(tmp_path, data) == pytest.approx([0, 1], abs=0.05)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.floats(0, 1, width=32)), min_size=1, max_size=90))
+def test_hard_rows_leave_each_class_its_share(pairs):
+    labels, losses = zip(*pairs)
+    config = WeightingConfig(weights_from=history_with(labels, losses))
+    weights = fixed.fixed_weights([{"labels": label} for label in labels], torch.nn.Module(), config)
+    assert np.bincount(labels, weights) == pytest.approx(np.bincount(labels))
+
+
+@pytest.mark.parametrize(
+    ("num_hard", "accuracies", "refusal"),
+    [(10, [0.6, 0.93], None), (10, [0.6, 0.81], "19% of its validation rows"), (40, [], "20% of its training rows")],
+)
+def test_a_run_that_shows_many_wrong_labels_is_refused(num_hard, accuracies, refusal):
+    log = [{"eval_accuracy": accuracy} for accuracy in accuracies]
+    history = history_with([0, 1] * 100, [2.0] * num_hard + [0.3] * (200 - num_hard), log_history=log)
+    with pytest.raises(InputError, match=refusal) if refusal else nullcontext():
+        assert fixed.open_history(history) is history
+
+
+def test_other_rows_under_the_same_ids_are_refused(tmp_path):
+    data = [row | {"id": n} for n, row in enumerate(rows(48))]
+    config = WeightingConfig(weights_from=fit(tmp_path, data=data).loss_history)
+    with pytest.raises(InputError, match="other labels under these ids"):
+        fit(tmp_path, data=[row | {"labels": row["id"] % 3} for row in data], weighting=config)
 
 
 @pytest.mark.parametrize("as_folder", [False, True])
@@ -66,8 +128,8 @@ def test_the_hard_rows_of_an_earlier_run_count_more(as_folder, tmp_path):
     first = fit(tmp_path / "first", data=data, weighting="uniform")
     config = WeightingConfig("uniform", weights_from=tmp_path / "first" if as_folder else first.loss_history)
     second = fit(tmp_path / "second", data=data, weighting=config, batch=4, accumulate=2)
-    assert set(raised(data, first)) == {1, hard_rows.HARD_WEIGHT}
-    assert_same_parameters(second, reference(bert(), data, "uniform", fixed=raised(data, first))[0])
+    assert max(raised(data, first.loss_history)) > 5
+    assert_same_parameters(second, reference(bert(), data, "uniform", fixed=raised(data, first.loss_history))[0])
 
 
 def test_hard_rows_are_found_by_id_in_another_order(tmp_path):
@@ -75,7 +137,9 @@ def test_hard_rows_are_found_by_id_in_another_order(tmp_path):
     first = fit(tmp_path / "first", data=data, weighting=WeightingConfig("uniform", id_column="key"))
     config = WeightingConfig("uniform", id_column="key", weights_from=first.loss_history)
     second = fit(tmp_path / "second", data=data[::-1], weighting=config)
-    assert_same_parameters(second, reference(bert(), data[::-1], "uniform", fixed=raised(data, first)[::-1])[0])
+    assert_same_parameters(
+        second, reference(bert(), data[::-1], "uniform", fixed=raised(data, first.loss_history)[::-1])[0]
+    )
 
 
 @pytest.mark.parametrize(("other", "reason"), [(slice(40), "has 48 rows"), (slice(None, None, -1), "other labels")])
