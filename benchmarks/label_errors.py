@@ -1,8 +1,9 @@
 """The report's ranking of wrong labels beside cleanlab's, and what correcting its top rows gains.
 
-    python benchmarks/label_errors.py DATA WORK rank|cleanlab|round [SETUP ...]
+    python benchmarks/label_errors.py DATA WORK rank|cleanlab|round|default [SETUP ...]
 
-A set-up is a data set and a model, such as `noisy-cnn`. Finished runs are not redone.
+A set-up is a data set and a model, such as `noisy-cnn`. For `default` it is a data set and a number of rows.
+Finished runs are not redone.
 """
 
 import json
@@ -17,9 +18,13 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from transformers import AutoModel, AutoTokenizer
 
+from iwfit_hf import LossHistory
 from iwfit_hf.cli import main as iwfit
+from iwfit_hf.report.saved_rows import load_rows
+from iwfit_hf.report.sections import SingleLabelSection
+from iwfit_hf.report.table import join_history
 
-from common import RESULTS, save
+from common import RESULTS, grid, save, saved
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MODELS = {
@@ -28,6 +33,7 @@ MODELS = {
     "minilm": f"{MINILM} --max_seq_length 64 --learning_rate 1e-4 --num_train_epochs 1 --rule uniform",
 }
 RANKED = ["noisy-cnn", "noisy-bert", "rare-cnn", "rare-bert", "trec-cnn", "yelp-cnn", "rules-cnn", "noisy-minilm"]
+BY_DEFAULT_JOB = ["banking-1500", "noisy-1200", "banking-400", "noisy-400"]
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
 
 
@@ -121,6 +127,51 @@ def rank_by_report(name: str, data: Path, work: Path) -> dict:
     }
 
 
+def rank_by_default_job(name: str, data: Path, work: Path) -> dict:
+    """The default job's ranking, with and without its out-of-fold evidence: the first trust, or the job's folds."""
+    task, count = name.split("-")
+    if task == "banking":
+        rows = pd.read_parquet(data / "intents/banking77/train.parquet")
+        rows = rows[rows.label.isin(rows.label.unique()[: int(count) // 20])]
+        rows = flipped(rows[: int(count)], 0.2)
+    else:
+        rows = splits(task, data)[0][: int(count)]
+    folder = work / f"default-{name}"
+    if not (folder / "out/all_results.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        rows[["text", "label"]].to_parquet(folder / "rows.parquet", index=False)
+        iwfit(f"train --target {folder}/rows.parquet --output_dir {folder}/out --max_seq_length 48".split())
+    table = report(folder / "out")
+    history = LossHistory.load(folder / "out")
+    joined = join_history(load_rows(folder / "out", history), history, None)
+    dropped = ["out_of_fold_margin", "trust"]
+    if "iwfit:logits" in joined.column_names:
+        dropped += ["logits", "final_loss"]
+    joined = joined.select([column for column in joined.column_names if column.removeprefix("iwfit:") not in dropped])
+    without = SingleLabelSection().label_columns(joined, history.notes.labels)
+    is_training = (table.split == "train").to_numpy()
+    rows = rows.iloc[table.source_row[is_training] - 1]
+    qualities = {}
+    for key, found in [("report", table), ("without", without)]:
+        scores, marks = (np.asarray(found[column])[is_training] for column in ("error_score", "likely_wrong"))
+        qualities[key] = ranking_quality(rows, scores, marks.sum())
+    return {"rows": len(rows), "wrong": int((rows.label != rows.true_label).sum()), **qualities}
+
+
+def default_job_table() -> str:
+    titles = {"banking": "banking77, 20% flipped", "noisy": "NoisyAG-News"}
+    lines = []
+    for name, result in saved("label_errors_default").items():
+        task, count = name.split("-")
+        line = [titles[task], "five folds" if int(count) < 1000 else "first trust"]
+        line.append(f"{result['wrong']:,} of {result['rows']:,}")
+        for figure, number_format in [("auroc", ".3f"), ("top_100", ","), ("estimate", ",")]:
+            line += [format(result[key][figure], number_format) for key in ("report", "without")]
+        lines.append(line)
+    figures = ["AUROC", "without", "wrong in the top 100", "without", "estimate", "without"]
+    return grid(["labels", "out-of-fold evidence", "wrong", *figures], lines)
+
+
 def rank_by_cleanlab(name: str, data: Path, work: Path) -> dict:
     from cleanlab.filter import find_label_issues
     from cleanlab.rank import get_label_quality_scores
@@ -166,9 +217,14 @@ def correction_round(name: str, data: Path, work: Path) -> dict:
 
 if __name__ == "__main__":
     data, work, action, *names = sys.argv[1:]
-    measure = {"rank": rank_by_report, "cleanlab": rank_by_cleanlab, "round": correction_round}[action]
-    stored = RESULTS / ("label_errors_round.json" if action == "round" else "label_errors_rank.json")
-    for name in names or (["noisy-cnn"] if action == "round" else RANKED):
+    measure, file_name, all_names = {
+        "rank": (rank_by_report, "label_errors_rank.json", RANKED),
+        "cleanlab": (rank_by_cleanlab, "label_errors_rank.json", RANKED),
+        "round": (correction_round, "label_errors_round.json", ["noisy-cnn"]),
+        "default": (rank_by_default_job, "label_errors_default.json", BY_DEFAULT_JOB),
+    }[action]
+    stored = RESULTS / file_name
+    for name in names or all_names:
         result = measure(name, Path(data), Path(work))
         results = json.loads(stored.read_text()) if stored.exists() else {}
         save(stored.stem, results | {name: results.get(name, {}) | result})

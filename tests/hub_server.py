@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.commits = defaultdict(dict), {}, defaultdict(list)
         self.private = {}  # a repository keeps the visibility that it was created with
+        self.rejected_file = None  # A commit that has this file fails.
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -74,8 +75,9 @@ class Handler(BaseHTTPRequestHandler):
                 file["path"]: "lfs" if file["path"].endswith((".safetensors", ".bin")) else "regular"
                 for file in json.loads(body)["files"]
             }
-            folders = json.loads(body).get("gitIgnore", "").split()
-            ignored = {name: any(fnmatch(name, f"{folder}*") for folder in folders) for name in modes}
+            stored = hub.repos[re.search(r"models/(.+)/preupload", path)[1]].get(".gitignore", b"").decode()
+            patterns = json.loads(body).get("gitIgnore", stored).split()
+            ignored = {name: any(fnmatch(f"/{name}", f"*/{pattern}*") for pattern in patterns) for name in modes}
             files = [{"path": name, "uploadMode": modes[name], "shouldIgnore": ignored[name]} for name in modes]
             return self.reply({"files": files})
         elif path.endswith("/objects/batch"):
@@ -88,8 +90,13 @@ class Handler(BaseHTTPRequestHandler):
                 }
             )
         elif found := re.fullmatch(r"/api/models/(.+)/commit/main", path):
-            for line in map(json.loads, body.splitlines()):
+            lines = list(map(json.loads, body.splitlines()))
+            if any(line["value"].get("path", "") == hub.rejected_file for line in lines):
+                return self.reply({"error": "Rejected"}, 400)
+            for line in lines:
                 value = line["value"]
+                if line["key"] == "deletedFile":
+                    del hub.repos[found[1]][value["path"]]
                 if line["key"] in ("file", "lfsFile"):
                     content = hub.blobs[value["oid"]] if "oid" in value else base64.b64decode(value["content"])
                     hub.repos[found[1]][value["path"]] = content

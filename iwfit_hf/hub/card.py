@@ -245,7 +245,7 @@ def _weighting_section(weighting: WeightingConfig, finetuning: FineTuningConfig)
 def _test_scores(log: LogHistory, config: PreTrainedConfig, results: Results | None) -> dict[str, Any]:
     """Return a job's test metrics, or else the latest value of each in the log, without timings."""
     if results:
-        keys = [f"test_{name}" for name in [*problem_for(config).metrics, "loss"]]
+        keys = [f"test_{name}" for name in [*problem_for(config).metrics, "worst_group_accuracy", "loss"]]
         return {key: results[key] for key in keys if results.get(key) is not None and not math.isnan(results[key])}
     logged = {key: value for entry in log for key, value in entry.items()}
     return {key: value for key, value in logged.items() if re.fullmatch("test_.*(?<!second)(?<!time)", key)}

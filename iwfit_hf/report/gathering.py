@@ -45,7 +45,7 @@ def gather_rows(trainer: "InstanceWeightedTrainer", texts: Sequence[str] | None)
     if texts is None and "text" not in carried:
         texts = _decode_texts(trainer, dataset)
     section = _section_for_trainer(trainer)
-    columns = predict_columns(trainer, dataset, section)
+    columns = _predict_columns(trainer, dataset, section)
     if not columns:
         section = section_for_history(history)
     if is_reorderable:
@@ -59,7 +59,7 @@ def gather_rows(trainer: "InstanceWeightedTrainer", texts: Sequence[str] | None)
         trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"validation": trainer.eval_dataset}
     )
     for name, dataset in eval_sets.items():
-        columns = predict_columns(trainer, dataset, section)
+        columns = _predict_columns(trainer, dataset, section)
         if not columns:
             continue
         columns |= id_columns(row_ids(dataset, weighting.id_column))
@@ -85,7 +85,7 @@ def _section_for_trainer(trainer: "InstanceWeightedTrainer") -> Section:
     return section_for_history(trainer.loss_history)
 
 
-def predict_columns(trainer: "InstanceWeightedTrainer", dataset: AnyDataset | None, section: Section) -> Columns:
+def _predict_columns(trainer: "InstanceWeightedTrainer", dataset: AnyDataset | None, section: Section) -> Columns:
     """Run the final model over the rows. There are no columns if they cannot be read again, or have no labels."""
     if dataset is None or isinstance(dataset, IterableDataset) or type(section) is Section:
         return {}

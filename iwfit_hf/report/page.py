@@ -27,6 +27,14 @@ MAX_CLASSES = 50
 MAX_MATRIX_CLASSES = 15
 GREY = "#7b8494"
 GREEN = "#1d8560"
+_CHART_STYLE = {
+    "svg.fonttype": "none",  # Text stays text.
+    "svg.hashsalt": "iwfit",  # The same run gives the same page.
+    "text.parse_math": False,
+    "legend.fontsize": "small",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 _SHOWN_COLUMNS = (*IDENTITY_COLUMNS, "label", "suggestion", "marked_text", "prompt", "reviewed")
 
 
@@ -37,6 +45,7 @@ def _plot_log(title: str, log_history: list[dict], lines: dict[str, tuple[str, s
         if points:
             ax.plot(*zip(*points), color=colour, marker="." if len(points) < 30 else "", label=name)
     ax.set(title=title, xlabel="epoch")
+    ax.locator_params("x", integer=True)
     if ax.lines:
         ax.legend()
 
@@ -46,8 +55,7 @@ def _svg(plot: Callable[["Axes"], object]) -> str | None:
     import matplotlib  # here, since it takes long to import and training does not need it
     from matplotlib.figure import Figure
 
-    style = {"svg.fonttype": "none", "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
-    with matplotlib.rc_context(style), io.StringIO() as file:
+    with matplotlib.rc_context(_CHART_STYLE), io.StringIO() as file:
         figure = Figure(figsize=(3.6, 2.8), layout="constrained")
         ax = figure.subplots()
         plot(ax)

@@ -307,6 +307,7 @@ document.onkeydown = event => {
     } else if (key === "Enter") {
       select(lineOf(target));
       if (takeTypedLabel(target)) step(1);
+      else lines[current].querySelector(".problem")?.scrollIntoView({ block: "nearest" });
     }
   } else if (target.matches("#search")) {
     if (key === "Enter" || key === "Escape") goTo(current);

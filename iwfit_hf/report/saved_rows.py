@@ -18,13 +18,13 @@ from ..data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, label_feature, 
 from ..data.options import normalize_name
 from ..data.splits import CLUSTER
 from ..data.tables import as_dataset, stack
+from ..evaluation.passes import predict_with_trainer
 from ..evaluation.problems import Problem, problem_for
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
 from ..hub.upload import hide_private_files
 from ..utils.files import atomically
 from ..utils.messages import InputError, refuse_newer_format
-from .gathering import predict_columns
 from .sections import SECTIONS, RowDecoder
 from .table import LOGITS, PREFIX, Columns, is_held_out
 
@@ -74,7 +74,8 @@ def _with_ids(rows: pa.Table, id_column: str = "id") -> pa.Table:
 
 
 def _split_table(name: str, split: datasets.Dataset, columns: Columns, problem: Problem) -> pa.Table:
-    rows = split.with_format("arrow")[:].replace_schema_metadata()
+    # A selection of rows has a chunk for each, and Arrow compiles a regular expression anew for each chunk.
+    rows = split.with_format("arrow")[:].replace_schema_metadata().combine_chunks()
     labels = _model_labels(rows["label"].combine_chunks(), _class_ids(split, problem))
     rows = rows.set_column(rows.column_names.index("label"), "label", labels)
     if "prediction" in columns:
@@ -114,16 +115,19 @@ def save_job_rows(
         uncorrected: The scored rows before corrections, if those changed any.
     """
     problem = problem_for(unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model)).config)
-    columns = {name: _columns_from_logits(splits[name], logits[name], problem) for name in splits if name in logits}
-    if "train" not in logits:
-        columns["train"] = predict_columns(trainer, trainer.train_dataset, SECTIONS[problem.name])
+    is_out_of_fold = "train" in logits
+    if not is_out_of_fold:
+        logits = {**logits, "train": predict_with_trainer(trainer, trainer.train_dataset)}
     if not trainer.is_world_process_zero():
         return None
 
     folder = Path(trainer.args.output_dir)
     hide_private_files(folder)
-    parts = {name: _split_table(name, split, columns[name], problem) for name, split in splits.items()}
-    if "train" in logits:
+    parts = {
+        name: _split_table(name, split, _columns_from_logits(split, logits[name], problem), problem)
+        for name, split in splits.items()
+    }
+    if is_out_of_fold:
         parts["train"] = _with_logits(parts["train"], logits["train"], problem)
     rows = _with_ids(stack(list(parts.values())), trainer.weighting.id_column or "id")
     _write(rows, folder / PRIVATE_FOLDER / ROWS_FILE, trainer.loss_history, corrections)

@@ -1,12 +1,22 @@
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
-from iwfit_hf import WeightingConfig, report_table, train_word_tokenizer, write_report
+from iwfit_hf import (
+    InputError,
+    LossHistory,
+    WeightingConfig,
+    apply_corrections,
+    report_table,
+    train_word_tokenizer,
+    write_report,
+)
 from iwfit_hf.cli import main
 
 from tests.report.conftest import FORMULA
+from tests.step.test_tasks import deberta
 from tests.tiny import bert, cross_entropy, fit, make, rows
 
 
@@ -92,3 +102,62 @@ def test_there_must_be_a_history(tmp_path):
         write_report(make(tmp_path))
     with pytest.raises(SystemExit, match="no loss history at"):
         main(["report", str(tmp_path)])
+
+
+def with_ids(ids, column="id"):
+    return datasets.Dataset.from_list(rows(len(ids))).add_column(column, ids)
+
+
+@pytest.mark.parametrize("column", ["id", "key"])
+def test_ids_are_the_users_own_in_every_split_and_corrections_follow_them(column, tmp_path):
+    ids = np.random.default_rng(0).permutation(27)  # which could pass for positions
+    data = datasets.DatasetDict(train=with_ids(ids[:20], column), validation=with_ids(ids[20:], column))
+    named = {"id_column": column} if column != "id" else {}
+    trainer = fit(tmp_path, data=data["train"], eval_dataset=data["validation"], weighting=WeightingConfig(**named))
+    table = report_table(trainer)
+    assert list(table.id) == list(ids) and "id_2" not in table
+    assert list(report_table(tmp_path).id) == list(ids[:20])
+    table.loc[[3, 22], "correction"] = "(drop)"
+    table.to_csv(tmp_path / "c.csv", index=False)
+    corrected = apply_corrections(data.shuffle(0), tmp_path / "c.csv", **named)
+    assert {*corrected["train"][column], *corrected["validation"][column]} == set(np.delete(ids, [3, 22]))
+
+
+def test_positions_are_not_taken_for_the_ids_that_the_data_had_before_tokenizing(tmp_path):
+    table = report_table(fit(tmp_path))
+    table.loc[3, "correction"] = "(drop)"
+    assert 16 not in list(apply_corrections(with_ids(np.arange(20)[::-1]), table)["id"])
+
+
+def test_a_reordered_training_set_is_joined_by_id_or_refused(tmp_path):
+    hashes = pd.util.hash_array(np.arange(20))
+    trainer = fit(tmp_path, data=with_ids(hashes))
+    before = report_table(trainer).set_index("id")
+    trainer.train_dataset = trainer.train_dataset.shuffle(0)
+    after = report_table(trainer).set_index("id")
+    assert list(before.index) == list(hashes) != list(after.index)
+    pd.testing.assert_frame_equal(after.loc[hashes], before, atol=1e-5)
+
+    trainer = fit(tmp_path, data=datasets.Dataset.from_list(rows()))
+    trainer.train_dataset = trainer.train_dataset.shuffle(0)
+    with pytest.raises(InputError, match="reordered"):
+        report_table(trainer)
+
+
+def test_a_new_trainer_with_the_saved_model_and_history_gives_the_same_report(tmp_path):
+    first = fit(tmp_path, eval_dataset=rows(7))
+    first.save_model()
+    later = make(tmp_path, type(first.model).from_pretrained(tmp_path), eval_dataset=rows(7))
+    later.loss_history = LossHistory.load(tmp_path)
+    pd.testing.assert_frame_equal(report_table(later), report_table(first))
+    assert write_report(later).read_text("utf-8") == write_report(first).read_text("utf-8")
+
+
+def test_soft_labels_have_the_final_loss_and_the_models_probabilities(tmp_path):
+    data = [row | {"labels": [0.8 if row["labels"] == n else 0.1 for n in range(3)]} for row in rows()]
+    trainer = fit(tmp_path, deberta(), data)
+    write_report(trainer)
+    table = report_table(trainer)
+    log_probs = torch.tensor(trainer.predict(data).predictions).log_softmax(1).numpy()
+    np.testing.assert_allclose(table.final_loss, -(log_probs * [row["labels"] for row in data]).sum(1), atol=1e-5)
+    np.testing.assert_allclose(np.stack(table.prediction), np.exp(log_probs), atol=1e-5)

@@ -1,3 +1,0 @@
-"""Moved to `corrections`."""
-
-from .corrections import read_corrections  # noqa: F401
