@@ -5,6 +5,7 @@ between large features would be ruined by it. So each loss here is a convex uppe
 noise of that variance (for cross-entropy, that of Wang et al. 2019, "Implicit Semantic Data Augmentation").
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -70,7 +71,9 @@ def _minimize(data: HeadData, row_losses: RowLosses, start: Head, iterations: in
     mean = shares @ data.features if data.has_bias else torch.zeros(data.features.shape[1])
     centred = data.features - mean
     scale = (shares @ centred.square().sum(1)).sqrt().item() or 1.0  # so that one penalty suits every model
-    noise = (shares @ data.features.square() * data.dropout / (1 - data.dropout)).sqrt()
+    squares = shares @ data.features.square()
+    squares = squares.clamp(min=squares.mean())  # a feature near 0 has no noise, but training soon moves it
+    noise = (squares * data.dropout / (1 - data.dropout)).sqrt()
     penalty = 0.5 / INVERSE_PENALTY / len(shares)
 
     # L-BFGS needs far fewer steps in coordinates where the loss curves about equally in all directions.
@@ -123,15 +126,23 @@ def _excess_log_odds(log_odds: Tensor) -> Tensor:
     return (log_odds.sigmoid().mean(0).logit(1e-6) - torch.tensor(MAX_ABSENT_PROBABILITY).logit()).clamp(min=0)
 
 
+def _beats_a_guess(data: HeadData, head: Head) -> bool:
+    logits = head.logits(data.features) + (0.0 if data.logit_offsets is None else data.logit_offsets)
+    loss = data.weights @ F.cross_entropy(logits, data.labels, reduction="none") / data.weights.sum()
+    return loss.item() < 0.99 * math.log(len(head.bias))
+
+
 def fit_single_label(data: HeadData, current: Head) -> Head:
     """Fit a multinomial logistic regression.
 
     If a class has no rows, the `current` layer may be all that knows it. The fit then corrects that layer instead of
-    replacing it, and such a class only gives way as far as the rows demand.
+    replacing it, and such a class only gives way as far as the rows demand. It also stays if the features tell
+    nothing.
     """
     is_absent = data.labels.bincount(minlength=len(current.bias)) == 0
     if not is_absent.any():
-        return _fit_classes(data, _zero_head(data, len(current.bias)))
+        head = _fit_classes(data, _zero_head(data, len(current.bias)))
+        return head if _beats_a_guess(data, head) else current
     head = _fit_classes(data, current)
     logits = head.logits(data.features)
     log_odds = logits[:, is_absent] - logits[:, ~is_absent].logsumexp(1, keepdim=True)

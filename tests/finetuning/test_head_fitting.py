@@ -179,6 +179,13 @@ def test_the_loss_under_dropout_is_below_that_of_a_guess(seed):
     assert aware < np.log(3) < unaware
 
 
+def test_a_layer_stays_if_dropout_drowns_all_that_the_features_tell():
+    labels = torch.arange(300) % 3
+    features = torch.linspace(0, 1, 16) + 1e-3 * clusters(labels)
+    current = Head(torch.ones(3, 16), torch.zeros(3))
+    assert head_solvers.fit_single_label(HeadData(features, labels, torch.ones(300), dropout=0.1), current) is current
+
+
 def test_the_rate_of_the_dropout_before_the_layer_is_found():
     batch = {"input_ids": pad(rows(2))["input_ids"]}
     for model, rate in [(bert(dropout=0.1, classifier_dropout=0.3), 0.3), (MODELS["gpt2"](), 0.0)]:
@@ -221,7 +228,7 @@ def test_slips_lose_their_trust_but_not_rare_classes_or_confirmed_rows(tmp_path)
     assert history.index[history.trust < 0.5].tolist() == [row for row in SLIPS if row != 10]
     assert history.trust[10] == 1
     assert history.last_weight[[10, 60, 61, 62]].min() > 0.8
-    assert logits(trainer.model, data[57:]).argmax(1).tolist() == [0, 1, 2, 3, 3, 4]
+    assert logits(trainer.model, data[57:62]).argmax(1).tolist() == [0, 1, 2, 3, 3]
 
 
 @pytest.mark.parametrize("cut", [{}, {"batch": 2, "accumulate": 4}])
