@@ -26,14 +26,16 @@ from common import RESULTS, grid, record, saved
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SETS = ["ulmfit/trec", "intents/banking77", "intents/clinc150", "tweets/emotion", "ulmfit/ag-news"]
-SIZES = [150, 200, 150, 300, 150, 600]  # of the files that are drawn from each set
+SIZES = [150, 150, 150, 200, 300, 600]  # of the files that are drawn from each set
 INTENTS = 20  # are drawn from a set of intents
 TEST_ROWS = 500
+MAX_CHARACTERS = 100  # of a text, to save time
 TARGET_ACCURACY = 0.95
 
 
 def read(data: Path, name: str) -> list[pd.DataFrame]:
-    return [pd.read_parquet(data / name / f"{split}.parquet")[["text", "label"]] for split in ("train", "test")]
+    splits = [pd.read_parquet(data / name / f"{split}.parquet") for split in ("train", "test")]
+    return [pd.DataFrame({"text": split.text.str[:MAX_CHARACTERS], "label": split.label}) for split in splits]
 
 
 def draw(data: Path, name: str, rows: int, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -64,6 +66,9 @@ def score_file(train: pd.DataFrame, test: pd.DataFrame) -> dict[str, Any]:
         "printed": results["test_accuracy"],
         "interval": results["test_accuracy_interval"],
         "true": correct.mean(),
+        "suspect_label_share": results["suspect_label_share"],
+        "best_epoch": results["best_epoch"],
+        "seconds": results["seconds"],
         "unmarked_share": (~rows.needs_review).mean(),
         "unmarked_accuracy": None if rows.needs_review.all() else correct[~rows.needs_review].mean(),
     }

@@ -101,6 +101,10 @@ def _clusters_with_training(
     columns = [column for column in rows.column_names if column in wanted]
     tables = [split.with_format("arrow")[:].replace_schema_metadata() for split in [rows, *training.values()]]
     tables = [table.select([column for column in columns if column in table.column_names]) for table in tables]
+    label = tables[0].schema.field("label")  # Lists come back from Parquet with another name for their items.
+    tables = [
+        table.set_column(table.column_names.index("label"), label, table["label"].cast(label.type)) for table in tables
+    ]
     joined = find_clusters(as_dataset(stack(tables), rows.features["label"]), keep_together)
     clusters, *of_training = np.split(joined, np.cumsum([len(table) for table in tables[:-1]]))
     seen = {name: has_key_among(rows, SeenTexts.from_model(name).trained) for name in models}

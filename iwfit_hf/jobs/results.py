@@ -30,7 +30,9 @@ from .folder import RESULTS
 
 FORMAT_VERSION = 1
 MANY_SUSPECTS = 0.1  # from this `suspect_label_share` on, the summary suggests wrong labels
-MIN_JUDGED_ROWS = 100  # Fewer scored rows give no verdict on the labels.
+# A model from fewer training rows doubts many right labels, so the summary gives no verdict on them.
+MIN_ROWS_FOR_VERDICT = 500
+MIN_ROWS_A_CLASS_FOR_VERDICT = 50
 MIN_MISSED_ROWS = 3  # A class of fewer test rows may well be missed by chance.
 MAX_LISTED_CLASSES = 5
 CHANCE_MARGIN = 0.05  # by which a model for rare classes must beat the constant answer
@@ -194,7 +196,7 @@ def _warn_if_useless(results: Mapping[str, Any]) -> None:
         warn(f"The model never predicts {classes} on the test rows. {remedy}, or pass --class_weights balanced.")
 
 
-def diagnosis(results: Mapping[str, Any], word_model: bool) -> list[str]:
+def diagnosis(results: Mapping[str, Any], num_classes: int, word_model: bool) -> list[str]:
     """Return lines on what holds the model back, where the results show it.
 
     Rows that fit badly are a sign of wrong labels only in a model that has learnt what it can. So the labels are not
@@ -219,8 +221,8 @@ def diagnosis(results: Mapping[str, Any], word_model: bool) -> list[str]:
     elif behind and not undertrained:
         lines.append("Try a larger encoder, or one of the texts' language and field, as --model_name_or_path.")
     share = results.get("suspect_label_share", 0)
-    judged_rows = results["test_samples"] + (0 if results.get("folds") else results["eval_samples"])
-    if share >= MANY_SUSPECTS and judged_rows >= MIN_JUDGED_ROWS and not clearly_behind and not undertrained:
+    has_enough_rows = results["train_samples"] >= max(MIN_ROWS_FOR_VERDICT, MIN_ROWS_A_CLASS_FOR_VERDICT * num_classes)
+    if share >= MANY_SUSPECTS and has_enough_rows and not clearly_behind and not undertrained:
         lines.append(
             f"About {share:.0%} of the training rows are worth a look, since their texts suggest other labels."
         )
@@ -311,7 +313,8 @@ def summarize(
         chosen = "the best on the validation rows" if results["chosen_on_validation"] else "the last"
         how = f"is that of epoch {results['best_epoch']:g}, {chosen}"
     say("\n".join([f"\nThe model in {folder} {how}.", *score_lines(results, problem)]))
-    for lines in ([*_worst_group_lines(results), *about_groups], diagnosis(results, word_model)):
+    advice = diagnosis(results, len(problem.output_names), word_model)
+    for lines in ([*_worst_group_lines(results), *about_groups], advice):
         if lines:
             say("\n".join(["", *lines]))
     argument = quoted(folder)

@@ -1,6 +1,6 @@
 """Calibration, thresholds for rare classes and `needs_review`, on logits whose true probabilities are known."""
 
-import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,8 +141,17 @@ def test_new_rows_that_need_no_review_reach_the_target():
     assert (logits.argmax(1) == true[2000:])[~marked].mean() == pytest.approx(0.9, abs=0.015)
 
 
+def test_a_stored_calibration_of_version_1_reads_as_it_was_written():
+    problem = problem_for(tf.AutoConfig.from_pretrained(Path(__file__).parents[1] / "fixtures/v4/calibrated"))
+    columns = problem.prediction_columns(np.array([[0.5, 0.0]]))
+    assert list(columns["predicted_label"]) == ["fraud"]
+    assert columns["probability_fraud"] == pytest.approx([special.expit(0.5 - 0.8392634)])
+    thresholds = [problem.calibration.review_threshold(target) for target in (0.9, 0.96, 0.975)]
+    assert thresholds == [0.5, 0.700238, 0.785293]
+
+
 def test_a_newer_calibration_is_refused():
-    config = copy.deepcopy(bert().config)
+    config = bert().config
     config.iwfit_calibration = {"format_version": 2}
     with pytest.raises(InputError, match="format version 2"):
         problem_for(config)

@@ -80,7 +80,7 @@ def test_the_figures_for_several_labels_and_for_scores_are_scikit_learns(seed):
 
 @pytest.mark.slow
 def test_a_model_scores_as_its_job_and_the_pipeline_say(capsys):
-    results = run(f"{TRAIN} --num_train_epochs 8 --learning_rate 3e-3")
+    results = run(f"{TRAIN} --num_train_epochs 3 --learning_rate 3e-3")
     with pytest.warns(UserWarning) as caught:
         run(f"{TRAIN} --max_steps 9 --learning_rate 0.01 --class_weights 0 1 0", "weak")
     assert [str(one.message)[:41] for one in caught if "The model" in str(one.message)] == [

@@ -96,20 +96,21 @@ def test_a_missing_label_comes_first_and_can_be_mended():
     table = pd.read_csv("several.csv")
     row = table.label.eq("billing;refund").idxmax()
     table.assign(label=table.label.mask(table.index == row, "billing")).to_csv("several.csv", index=False)
-    line = "train --model_name_or_path cnn --target several.csv --learning_rate 0.005"
+    line = "train --model_name_or_path cnn --target several.csv --learning_rate 0.005 --num_train_epochs 8"
     run(line)
     main(["report", "out"])
     found = pd.read_csv("out/_iwfit/report.csv").set_index("source_row").loc[row + 2]
     assert list(found[["error_rank", "suspect_label", "suspect_is"]]) == [1, "refund", "missing"]
     corrections(["several.csv", row + 2, found.text, found.suggestion])
-    run(f"{line} --corrections c.csv", "after")
+    run(f"{line} --corrections c.csv --max_steps 1", "after")
     main(["report", "after"])
     assert pd.read_csv("after/_iwfit/report.csv").set_index("source_row").label[row + 2] == "billing; refund"
 
 
 @pytest.mark.parametrize("model", ["cnn", "lstm", "bert"])
 def test_scores_far_from_one_are_learnt_and_served_in_their_own_units(model):
-    results = run(f"train --model_name_or_path {model} --target scores.csv --learning_rate 0.005 --num_train_epochs 8")
+    line = f"train --model_name_or_path {model} --target scores.csv --learning_rate 0.005 --num_train_epochs 8"
+    results = run(f"{line} --save_total_limit 1")
     assert results["test_rmse"] < 110 < 150 < results["test_rmse_before"] < 300
     for name in ("rmse", "loss", "pearson"):
         assert evaluate("out")[name] == pytest.approx(results[f"test_{name}"], rel=1e-3)
@@ -127,7 +128,8 @@ def test_scores_far_from_one_are_learnt_and_served_in_their_own_units(model):
 
 @pytest.mark.parametrize(("source", "target"), [("several", "scores"), ("scores", "several"), ("scores", "scores")])
 def test_a_source_may_be_of_another_kind(source, target):
-    results = run(f"train --model_name_or_path cnn --source {source}.csv --target {target}.csv --learning_rate 0.005")
+    line = "train --model_name_or_path cnn --learning_rate 0.005 --num_train_epochs 8"
+    results = run(f"{line} --source {source}.csv --target {target}.csv")
     assert results["test_rmse"] < 70 if target == "scores" else results["test_micro_f1"] > 0.9
     assert (results.get("test_rmse_before", 999) < 150) == (source == target)
 
@@ -158,7 +160,7 @@ def test_a_change_of_units_changes_no_prediction():
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("train --target scores.csv --class_weights balanced", "class_weights needs one class a row"),
+        ("train --target scores.csv --class_weights balanced", "class_weights needs a single-label or multi-label"),
         ("train --target scores.csv --metric_for_best_model accuracy", "must be r2, pearson, spearman or loss"),
         ("compare --target several.csv --jobs 1", "needs one class a row, and this data has several labels a row"),
     ],

@@ -139,12 +139,12 @@ def test_a_users_split_gets_the_figure_for_its_unseen_rows():
 @pytest.mark.parametrize(
     ("baseline_accuracy", "still_improving", "rows", "expected", "unexpected"),
     [
-        (0.9, True, 100, "undertrained", "wrong labels"),
-        (0.9, False, 100, "Try a larger encoder", "wrong labels"),
-        (0.72, True, 100, "may be chance", "wrong labels"),
-        (0.72, False, 100, "wrong labels", "undertrained"),
-        (0.6, True, 100, "wrong labels", "baseline"),
-        (0.72, False, 6, "may be chance", "wrong labels"),
+        (0.9, True, 600, "undertrained", "wrong labels"),
+        (0.9, False, 600, "Try a larger encoder", "wrong labels"),
+        (0.72, True, 600, "may be chance", "wrong labels"),
+        (0.72, False, 600, "wrong labels", "undertrained"),
+        (0.6, True, 600, "wrong labels", "baseline"),
+        (0.72, False, 550, "may be chance", "wrong labels"),  # too few for twelve classes
     ],
 )
 def test_an_undertrained_model_is_told_from_wrong_labels(
@@ -152,7 +152,7 @@ def test_an_undertrained_model_is_told_from_wrong_labels(
 ):
     found = {"test_accuracy": 0.7, "test_accuracy_interval": [0.65, 0.75], "baseline_accuracy": baseline_accuracy}
     found |= {"still_improving": still_improving, "suspect_label_share": 0.2, "lead_metric": "accuracy"}
-    found |= {"test_samples": rows, "eval_samples": rows}
-    advice = " ".join(results.diagnosis(found, word_model=False))
+    found |= {"train_samples": rows}
+    advice = " ".join(results.diagnosis(found, 12, word_model=False))
     assert expected in advice and unexpected not in advice
-    assert results.diagnosis(found | {"baseline_accuracy": 0.6, "suspect_label_share": 0}, False) == []
+    assert results.diagnosis(found | {"baseline_accuracy": 0.6, "suspect_label_share": 0}, 12, False) == []

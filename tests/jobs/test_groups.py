@@ -1,13 +1,14 @@
 """A shortcut is found and mended from the command line."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
-from iwfit_hf import TransferJob
+from iwfit_hf import LossHistory, TransferJob
 from iwfit_hf.cli import main
 
 from tests.commands import run
@@ -43,7 +44,8 @@ def worst_group(folder):
     return json.loads(Path(f"{folder}.json").read_text())["worst_group_accuracy"]
 
 
-def test_a_job_names_the_neglected_group_and_its_flag_mends_it(capsys):
+@pytest.mark.slow
+def test_a_job_names_the_neglected_group_which_its_flag_mends_and_its_hard_rows_show(capsys):
     run(TRAIN, "plain")
     assert "--group_column source" in capsys.readouterr().out
     main(["report", "plain"])
@@ -53,9 +55,20 @@ def test_a_job_names_the_neglected_group_and_its_flag_mends_it(capsys):
     assert table.likely_wrong[is_rare].mean() < 0.25
     capsys.readouterr()
 
-    run(f"{TRAIN} --group_column source", "balanced")
-    assert "Train again with" not in capsys.readouterr().out
-    assert worst_group("balanced") > worst_group("plain") + 0.2
+    results = run(f"{TRAIN} --group_column source", "balanced")
+    printed = capsys.readouterr().out
+    assert "Train again with" not in printed
+    assert f"The worst group has an accuracy of {results['test_worst_group_accuracy']:.1%}" in printed
+    log = [entry for entry in LossHistory.load("balanced").notes.log_history if "eval_loss" in entry]
+    by_epoch = re.findall(r"(?m)^  epoch \d .* worst group's accuracy (.*), smoothed .*$", printed)
+    assert by_epoch == [f"{entry['eval_worst_group_accuracy']:.1%}" for entry in log] != []
+    assert worst_group("balanced") == results["test_worst_group_accuracy"] > worst_group("plain") + 0.2
+
+    run(f"{TRAIN} --weights_from plain", "second")
+    main(["report", "second"])
+    table = pd.read_csv("second/_iwfit/report.csv").query("split == 'train'")
+    is_rare = (table.source == "cafe") != (table.label == "good")
+    assert table.last_weight[is_rare].median() > 5 * table.last_weight[~is_rare].median()
 
 
 @pytest.mark.parametrize(
@@ -74,12 +87,3 @@ def test_a_word_model_that_stops_early_averages_its_parameters_under_group_weigh
 def test_the_best_epoch_goes_by_the_smoothed_worst_group_unless_the_user_names_a_metric(flags, metric):
     job = TransferJob.from_command_line(f"{TRAIN} --group_column source {flags} --use_cpu".split()[1:])
     assert job.args.metric_for_best_model == metric
-
-
-def test_the_hard_rows_of_an_earlier_job_are_those_of_the_rare_groups():
-    run(TRAIN, "plain")
-    run(f"{TRAIN} --weights_from plain", "second")
-    main(["report", "second"])
-    table = pd.read_csv("second/_iwfit/report.csv").query("split == 'train'")
-    is_rare = (table.source == "cafe") != (table.label == "good")
-    assert table.last_weight[is_rare].median() > 5 * table.last_weight[~is_rare].median()
