@@ -72,6 +72,13 @@ def python(*arguments, environment=None, exit_code=0):
     return _run_together(arguments, [os.environ | ENVIRONMENT | (environment or {})], exit_code)
 
 
+def on_loopback():
+    """Return the options of `accelerate launch` that make its processes meet at a free local port."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return ["--main_process_ip=127.0.0.1", f"--main_process_port={probe.getsockname()[1]}"]
+
+
 def launch(*command, machines=1, config=None):
     """Run `accelerate launch` with two processes on loopback, on one machine or as two, and return what they print.
 
@@ -79,9 +86,6 @@ def launch(*command, machines=1, config=None):
     """
     from accelerate.commands.launch import launch_command, launch_command_parser
 
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     # `--cpu` would silently start a single process.
     options = ["--config_file", config] if config else ["--multi_gpu", "--num_processes=2"]
     printed = []
@@ -89,12 +93,12 @@ def launch(*command, machines=1, config=None):
     def torchrun(given):
         assert int(given.nproc_per_node) == 2
         per_machine = 2 // machines
-        shared = os.environ | ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        shared = os.environ | ENVIRONMENT | {"MASTER_ADDR": given.master_addr, "MASTER_PORT": str(given.master_port)}
         shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": str(per_machine)}
         ranks = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank % per_machine)} for rank in (0, 1)]
         printed.append(_run_together([given.training_script, *given.training_script_args], ranks))
 
-    arguments = [*options, "--main_process_ip=127.0.0.1", f"--main_process_port={port}", *command]
+    arguments = [*options, *on_loopback(), *command]
     with mock.patch("torch.distributed.run.run", torchrun):
         launch_command(launch_command_parser().parse_args(list(map(str, arguments))))
     return printed[0]

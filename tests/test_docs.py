@@ -22,7 +22,7 @@ from iwfit_hf.cli import main
 from iwfit_hf.data.synthetic import write_sample
 
 from tests.hub_server import TOKEN, Hub
-from tests.launching import ENVIRONMENT, ROOT, launch
+from tests.launching import ENVIRONMENT, ROOT, on_loopback, python
 from tests.tiny import bert
 
 GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
@@ -30,7 +30,7 @@ GUIDES = sorted((ROOT / "docs/guides").glob("*.md"))
 
 def write_data():
     """Write the files that the guides name. In nine of ten reviews, the source gives the label away."""
-    old_reviews, reviews = (pd.read_csv(path)[:300] for path in write_sample(Path()))
+    old_reviews, reviews = (pd.read_csv(path)[:120] for path in write_sample(Path()))
     is_typical = reviews.index % 10 != 0
     reviews["source"] = np.where((reviews.label == "positive") == is_typical, "shop", "forum")
     reviews.to_csv("reviews.csv", index=False)
@@ -48,7 +48,7 @@ def write_models(texts):
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
     folder = "sentence-transformers/all-MiniLM-L6-v2"
     BertTokenizer({token: number for number, token in enumerate(tokens)}).save_pretrained(folder)
-    bert(BertModel, vocab_size=len(tokens), hidden_size=64, max_position_embeddings=64).save_pretrained(folder)
+    bert(BertModel, vocab_size=len(tokens), hidden_size=32, max_position_embeddings=64).save_pretrained(folder)
 
     folder = "distilbert/distilgpt2"
     tokenizer = train_word_tokenizer(texts)
@@ -90,7 +90,7 @@ def run_commands(script):
             case ["iwfit", *arguments]:
                 main(arguments)
             case ["accelerate", "launch", *arguments]:
-                launch(*arguments)
+                python("-m", "accelerate.commands.launch", *on_loopback(), *arguments)  # with the real torchrun
             case _:
                 pytest.fail(f"This test cannot run {line!r}.")
 

@@ -21,7 +21,7 @@ LAYERS = [
     {"trainer"},
     {"sft", "report"},
     {"jobs"},
-    {"ulmfit", "compare"},
+    {"ulmfit", "compare", "classifier"},
     {"cli"},
     {"__init__", "__main__"},
 ]
