@@ -12,13 +12,16 @@ nav:
       - guides/swap_trainer.md
       - guides/wrong_labels.md
       - guides/neglected_groups.md
+      - guides/update_model.md
       - guides/language_models.md
       - guides/many_devices.md
       - guides/publish.md
+      - guides/serve.md
       - guides/repeat_papers.md
   - Reference:
       - commands.md
       - data.md
+      - scores.md
       - trainer.md
       - finetuning.md
       - padding.md

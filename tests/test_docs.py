@@ -81,16 +81,22 @@ def run_with_local_hub(arguments):
 
 
 def run_commands(script):
+    # One epoch shows that a command works. Only a model that has learnt something may be pushed.
+    brief = [] if "iwfit push" in script else ["--num_train_epochs", "1"]
     for line in script.replace("\\\n", " ").splitlines():
         match shlex.split(line, comments=True):
             case []:
                 pass
             case ["iwfit", "push", *arguments]:
                 run_with_local_hub(["push", *arguments])
+            case ["iwfit", "train", *arguments]:
+                main(["train", *arguments, *brief])
+            case ["iwfit", "ulmfit", *arguments]:
+                main(["ulmfit", *arguments, *brief, "--general_epochs", "1", "--lm_epochs", "1"])
             case ["iwfit", *arguments]:
                 main(arguments)
-            case ["accelerate", "launch", *arguments]:
-                python("-m", "accelerate.commands.launch", *on_loopback(), *arguments)  # with the real torchrun
+            case ["accelerate", "launch", *arguments]:  # with the real torchrun
+                python("-m", "accelerate.commands.launch", *on_loopback(), *arguments, *brief)
             case _:
                 pytest.fail(f"This test cannot run {line!r}.")
 
