@@ -110,7 +110,7 @@ def save_job_rows(
     Args:
         trainer: The job's trainer, after training and calibration.
         splits: The rows, with the training rows first and in the trainer's order.
-        logits: The logits of each held-out split. Any for "train" and "uncorrected" are out-of-fold.
+        logits: The logits of each held-out split. With folds, the out-of-fold ones of "train" and "uncorrected".
         corrections: The files of corrections that the job was given.
         uncorrected: The scored rows before corrections, if those changed any.
     """
@@ -133,7 +133,7 @@ def save_job_rows(
     _write(rows, folder / PRIVATE_FOLDER / ROWS_FILE, trainer.loss_history, corrections)
     if uncorrected is not None:
         as_given = _split_table("test", uncorrected, {}, problem)
-        if "uncorrected" in logits:
+        if is_out_of_fold:
             as_given = _with_logits(as_given, logits["uncorrected"], problem)
         _write(as_given, folder / PRIVATE_FOLDER / TEST_AS_GIVEN_FILE, trainer.loss_history, [])
     return rows

@@ -11,8 +11,6 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 
-from iwfit_hf.data.synthetic import write_sample
-
 from tests import hub_worker
 from tests.hub_server import TOKEN, Hub
 from tests.launching import ENVIRONMENT
@@ -24,8 +22,10 @@ pytestmark = pytest.mark.slow
 def hub(tmp_path_factory):
     server = Hub()
     server.folder = folder = tmp_path_factory.mktemp("hub")
-    lines = write_sample(folder)[1].read_text().splitlines(keepends=True)
-    (folder / "reviews.csv").write_text("".join(lines[:300]))
+    words = {"negative": "cold bland", "neutral": "rather plain", "positive": "great fresh"}
+    for name in ("reviews", "gadgets"):
+        rows = [f"{name[0]}{n} {label[2]}{n % 10} {words[label]},{label}\n" for n in range(50) for label in words]
+        (folder / f"{name}.csv").write_text("".join(["text,label\n", *rows]))
 
     def run(step):
         variables = {
