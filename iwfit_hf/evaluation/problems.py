@@ -267,9 +267,9 @@ class ClassificationProblem(Problem):
         return logits + self._by_output(offsets) if offsets else logits
 
     def count_labels(self, labels: Sequence[Any]) -> LabelCounts:
-        ids, rows = np.unique(np.hstack(labels).astype(int), return_counts=True)
-        counts = {self.output_names[class_id]: int(count) for class_id, count in zip(ids, rows)}
-        return LabelCounts(counts, every_row_has_a_label=all(label != [] for label in labels))
+        ids = pd.Series(labels).explode()  # a row without a label gives NaN
+        counts = {self.output_names[class_id]: int(rows) for class_id, rows in sorted(ids.value_counts().items())}
+        return LabelCounts(counts, every_row_has_a_label=not ids.isna().any())
 
     def _share_direction(self, true: np.ndarray, counts: LabelCounts) -> np.ndarray:
         """Return the direction in which class weights or skew may have moved the logits, or zeros."""

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .groups import subgroup_accuracies
 from .problems import Problem
 
 ERRORS = ("rmse", "mae", "loss")  # the metrics of which less is better
@@ -70,6 +69,13 @@ def score(problem: Problem, predictions: Predictions) -> dict[str, Any]:
         scores["clusters"] = len(np.unique(predictions.clusters))
     scores |= problem.compute_metrics(true, predicted) | problem.constant_baseline_metrics(true)
     return scores | {f"{problem.main_metric}_interval": problem.main_interval(true, predicted, predictions.clusters)}
+
+
+def subgroup_accuracies(groups: np.ndarray, labels: np.ndarray | None, correct: np.ndarray) -> pd.DataFrame:
+    """Return the `group`, `class`, `rows` and `accuracy` of each subgroup, with the worst first."""
+    keys = {"group": groups} if labels is None else {"group": groups, "class": labels}
+    table = pd.DataFrame({**keys, "correct": correct}).groupby(list(keys)).correct.agg(rows="size", accuracy="mean")
+    return table.reset_index().sort_values(["accuracy", "rows"], ascending=[True, False], kind="stable")
 
 
 def score_groups(problem: Problem, predictions: Predictions, groups: np.ndarray) -> dict[str, Any]:

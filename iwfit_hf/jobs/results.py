@@ -1,18 +1,16 @@
 """A job's results: collected for `all_results.json`, and summed up on the console."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import datasets
 import numpy as np
 from transformers import Trainer
 
-from ..data.repeats import column_values
 from ..evaluation import baseline
 from ..evaluation.baseline import BASELINE
 from ..evaluation.intervals import effective_rows, wilson_interval
-from ..evaluation.problems import LabelCounts, Problem, dataset_problem
+from ..evaluation.problems import LabelCounts, Problem
 from ..evaluation.scores import (
     ERRORS,
     TITLES,
@@ -129,43 +127,7 @@ def held_out_results(
     return results
 
 
-def _baseline_texts(split: datasets.Dataset) -> Iterator[str]:
-    names = [name for name in ("text", "text_pair") if name in split.column_names]
-    for batch in split.select_columns(names).iter(1000):
-        for parts in zip(*(batch[name] for name in names)):
-            yield " ".join((part or "")[: baseline.MAX_CHARACTERS_PER_TEXT] for part in parts)
-
-
-def _baseline_sample(train: datasets.Dataset, seed: int, weighted: bool) -> datasets.Dataset:
-    rows = np.random.default_rng(seed).permutation(len(train))
-    if weighted:
-        rows = rows[column_values(train, "weight")[rows] > 0]
-    rows = rows[: baseline.MAX_ROWS]
-    characters = np.cumsum([len(text) for text in _baseline_texts(train.select(rows))])
-    return train.select(rows[characters <= baseline.MAX_CHARACTERS])
-
-
-def baseline_results(
-    counts: LabelCounts, pairs: Sequence[tuple[datasets.Dataset, datasets.Dataset]], seed: int, weighted: bool = False
-) -> dict[str, float]:
-    """Score the baseline on pairs of training and test rows: one pair, or one for each fold.
-
-    If the rows are `weighted`, those whose `weight` is 0 are left out of training.
-    """
-    problem = dataset_problem(pairs[0][0])
-    class_ids = range(len(problem.output_names))
-    true, predicted, sizes = [], [], []
-    for train, test in pairs:
-        train = _baseline_sample(train, seed, weighted)
-        references = problem.references(train["label"][:], class_ids)
-        predicted.append(
-            baseline.predict(problem, list(_baseline_texts(train)), references, _baseline_texts(test), counts)
-        )
-        true.append(problem.references(test["label"][:], class_ids))
-        sizes.append(len(train))
-    scores = problem.compute_metrics(np.concatenate(true), np.concatenate(predicted))
-    results = {f"baseline_{name}": scores[name] for name in problem.compared_metrics}
-    return results | {"baseline_train_samples": round(np.mean(sizes))}
+baseline_results = baseline.baseline_results  # OLD
 
 
 # Judging

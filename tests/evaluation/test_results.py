@@ -45,14 +45,14 @@ def test_the_baseline_has_a_bounded_sample_and_leaves_out_rows_without_weight(mo
     monkeypatch.setattr(baseline, "MAX_ROWS", 8)
     texts = ["about a", "about b"] * 25
     train = split([0, 1] * 5 + [1, 0] * 20, text=texts, weight=[1] * 10 + [0] * 40)
-    found = results.baseline_results(LabelCounts(), [(train, split([0, 1]))], 0, weighted=True)
+    found = baseline.baseline_results(LabelCounts(), [(train, split([0, 1]))], 0, weighted=True)
     assert (found["baseline_train_samples"], found["baseline_accuracy"]) == (8, 1)
 
 
 def test_the_baseline_pools_its_folds():
     train = split([0, 1] * 5)
     pairs = [(train, split([0, 1, 1])), (train, split([0], text=["about b"]))]
-    assert results.baseline_results(LabelCounts(), pairs, 0)["baseline_accuracy"] == 3 / 4
+    assert baseline.baseline_results(LabelCounts(), pairs, 0)["baseline_accuracy"] == 3 / 4
 
 
 def test_the_baselines_memory_does_not_grow_with_the_classes(monkeypatch):
