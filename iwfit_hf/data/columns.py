@@ -1,15 +1,16 @@
 """Chooses the text and label columns, and reads the texts."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..utils.messages import InputError, suggestion
+from ..utils.messages import InputError, say, suggestion
 from .options import LABEL_NAMES, MAX_TEXT_CHARACTERS, TEXT_NAMES, ReadOptions, as_names, normalize_name
-from .spelling import ERROR_CELL, label_key
-from .tables import SourceTable, as_text
+from .spelling import ERROR_CELL, TICKED, UNTICKED, label_key
+from .tables import SourceTable, as_text, text_array
 
 
 def match_column(table: SourceTable, query: str) -> str | None:
@@ -51,16 +52,16 @@ def find_text_columns(table: SourceTable, options: ReadOptions) -> list[str]:
         return [resolve_column(table, name, flag) for name in options.text_columns]
     taken = [match_column(table, name) for name in options.label_columns + as_names(options.text_pair_column)]
     unused = [name for name in table.data.column_names if name not in taken]
-    candidates = unused if len(unused) == 1 else _with_common_name(unused, "text", TEXT_NAMES)
-    if not candidates:
-        samples = {name: _sample(table, name) for name in unused}
-        lengths = {
-            name: np.mean([len(text) for text in texts])
-            for name, texts in samples.items()
-            if _is_prose(texts) and len(set(texts)) > len(texts) / 2
-        }
-        candidates = [name for name in lengths if 4 * lengths[name] > max(lengths.values())]
-    return _require_one(candidates, table, "text", flag)
+    samples = {name: _sample(table, name) for name in unused}
+    varied = [name for name, texts in samples.items() if len(set(texts)) > min(len(texts) / 2, 20)]
+    lengths = {
+        name: np.mean(list(map(len, samples[name])))
+        for name in varied
+        if _is_prose(samples[name]) and len(set(samples[name])) > len(samples[name]) / 2
+    }
+    longest = [name for name in lengths if 4 * lengths[name] > max(lengths.values())]
+    candidates = _named(unused, {"text"}) or _named(varied, TEXT_NAMES) or longest or _named(unused, TEXT_NAMES)
+    return _require_one(unused if len(unused) == 1 else candidates, table, "text", flag)
 
 
 def find_label_columns(table: SourceTable, options: ReadOptions, taken: list[str]) -> list[str]:
@@ -73,23 +74,41 @@ def find_label_columns(table: SourceTable, options: ReadOptions, taken: list[str
     if names:
         return names
     unused = [name for name in table.data.column_names if name not in taken]
-    if not unused:
-        raise InputError(
-            f"{table.file} has no column for labels. If a character separates them from the texts, name it with "
-            f"{options.flag('separator')}. If they start each line, lie in another file, or are the names of files "
-            f"or sheets, put them in a column beside the texts. {_describe_columns(table)}"
-        )
-    candidates = _with_common_name(unused, "label", LABEL_NAMES)
+    varied = [name for name in unused if not _is_constant(table, name)]
+    candidates = _named(unused, {"label"}) or _named(varied, LABEL_NAMES)
     if not candidates:
-        samples = {name: list(map(label_key, _sample(table, name))) for name in unused}
-        for name, values in samples.items():
-            is_small_table = len(unused) == 1 and len(values) < 20
-            if len(set(values)) > 1 and (len(set(values)) <= len(values) / 2 or is_small_table):
-                candidates.append(name)
-        one_hot = [name for name, values in samples.items() if values and set(values) <= {"0", "1"}]
-        if len(one_hot) > 2 and set(candidates) <= set(one_hot):
-            return one_hot
+        values = {name: list(map(label_key, _sample(table, name))) for name in varied}
+        may_be_small = len(unused) == 1
+        candidates = [name for name in varied if _repeats_like_labels(values[name], may_be_small)]
+        ticks = [name for name in varied if set(values[name]) <= TICKED | UNTICKED]
+        # Beside another column that could be the label, they may be mere properties, which some rows lack.
+        if len(ticks) > 2 and (set(candidates) <= set(ticks) or _every_row_is_ticked(table, ticks)):
+            return ticks
+        candidates = candidates or _named(unused, LABEL_NAMES)
+    if not candidates:
+        raise InputError(
+            f"{table.file} has no column for labels. Name it with {flag}. If a character separates them from the "
+            f"texts, name it with {options.flag('separator')}. If they start each line, lie in another file, or are "
+            f"the names of files or sheets, put them in a column beside the texts. {_describe_columns(table)}"
+        )
     return _require_one(candidates, table, "label", flag)
+
+
+def _is_constant(table: SourceTable, name: str) -> bool:
+    """Return whether all rows have one value, or none has any. The whole column counts, since a class may be rare."""
+    return len(set(_sample(table, name))) < 2 and len(text_array(table.data[name]).unique()) < 2
+
+
+def _repeats_like_labels(values: list[str], may_be_small: bool) -> bool:
+    distinct = len(set(values))
+    if may_be_small and len(values) < 20:
+        return distinct > 1 and (distinct < len(values) or len(values) < 5)
+    return 0 < distinct <= len(values) / 2 and (distinct > 1 or set(values) <= TICKED | UNTICKED)
+
+
+def _every_row_is_ticked(table: SourceTable, names: list[str]) -> bool:
+    rows = table.data.select(names).take(list(_sampled_rows(table))).to_pylist()
+    return all(any(label_key(cell) in TICKED for cell in row.values()) for row in rows)
 
 
 def holds_text(table: SourceTable, options: ReadOptions) -> bool:
@@ -98,9 +117,8 @@ def holds_text(table: SourceTable, options: ReadOptions) -> bool:
     return any(normalize_name(name) in known or _is_prose(_sample(table, name)) for name in table.data.column_names)
 
 
-def _with_common_name(columns: list[str], preferred: str, common: set[str]) -> list[str]:
-    matches = [name for name in columns if normalize_name(name) == preferred]
-    return matches or [name for name in columns if normalize_name(name) in common]
+def _named(columns: list[str], names: set[str]) -> list[str]:
+    return [column for column in columns if normalize_name(column) in names]
 
 
 def _require_one(candidates: list[str], table: SourceTable, role: str, flag: str) -> list[str]:
@@ -112,10 +130,15 @@ def _require_one(candidates: list[str], table: SourceTable, role: str, flag: str
     return candidates
 
 
+def _sampled_rows(table: SourceTable) -> range:
+    """Return about 200 evenly spaced rows."""
+    return range(0, len(table.data), max(len(table.data) // 200, 1))
+
+
 def _sample(table: SourceTable, name: str) -> list[str]:
-    """Return about 200 evenly spaced cells of the column as text, without the empty ones."""
-    rows = range(0, len(table.data), max(len(table.data) // 200, 1))
-    return list(filter(None, (as_text(table.data[name][row].as_py()) for row in rows)))
+    """Return the sampled cells of the column as text, without the empty ones."""
+    column = table.data[name]
+    return list(filter(None, (as_text(column[row].as_py()) for row in _sampled_rows(table))))
 
 
 def _is_prose(texts: list[str]) -> bool:
@@ -129,6 +152,31 @@ def _describe_columns(table: SourceTable) -> str:
     if any(texts and texts[0].startswith(("{", "[{")) for texts in samples.values()):
         lines.append("Name a nested value by its dotted path, such as data.text.")
     return "\n".join(["The columns are:", *lines])
+
+
+def with_one_text_a_row(table: SourceTable, names: list[str]) -> SourceTable:
+    """If each cell of the text column lists several texts, as a chatbot's intents do, give each text its own row."""
+    if len(names) > 1 or not len(table.data):
+        return table
+    column = table.column(names[0])
+    if not all((as_text(column[row].as_py()) or "[").startswith("[") for row in _sampled_rows(table)):
+        return table
+    try:
+        lists = pa.array([json.loads(cell or "[]") for cell in text_array(column).to_pylist()], pa.list_(pa.string()))
+    except (ValueError, TypeError):  # Texts such as "[urgent] Call me" are no lists.
+        return table
+    texts = lists.flatten()
+    if not len(texts):
+        return table
+    if not _is_prose(texts.drop_null().to_pylist()):
+        raise InputError(f'The column "{names[0]}" of {table.file} holds lists of words. Join each list into a text.')
+    say(f"{table.file}: {names[0]!r} lists {len(texts):,} texts, which are numbered as rows of their own")
+    data = table.data.take(pc.list_parent_indices(lists))
+    if names[0] in data.column_names:
+        data = data.set_column(data.column_names.index(names[0]), names[0], texts)
+    else:  # a dotted path
+        data = data.append_column(names[0], texts)
+    return replace(table, data=data, numbers=np.arange(1, len(data) + 1))
 
 
 def read_texts(table: SourceTable, names: list[str]) -> pa.ChunkedArray:

@@ -25,6 +25,11 @@ from .grids import read_delimited, read_workbook
 from .options import MAX_LINE_CHARACTERS, TEXT_NAMES, Budget, ReadOptions, normalize_name, unique_name
 from .tables import BATCH_ROWS, Record, SourceTable, from_records, plain_types
 
+_UNREAD_FORMATS = [  # each with its suffixes, and a pattern for how a file starts
+    ("ARFF", [".arff"], r"(?i)(%.*\n\s*)*@relation\s"),
+    ("YAML", [".yml", ".yaml"], "%YAML"),
+    ("XML", [".xml"], r"<\?xml"),
+]
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _parse = json.JSONDecoder(strict=False).decode
 
@@ -144,9 +149,10 @@ def _read_text(path: Path, options: ReadOptions, budget: Budget, notes: list[str
             return from_records(_read_json(file, notes), budget)
         records = list(_read_json(file, notes))
         return replace(from_records(records, budget), objects=[row for _, row in records])
-    if re.match(r"(?i)(%.*\n\s*)*@relation\s", head):
-        raise InputError("It is in Weka's ARFF format, which is not read. Save it from Weka as CSV.")
-    if re.match(r"(.* )?__label__[^\s,;]+,?(\s|$)", head) and not options.separator:
+    for name, suffixes, start in _UNREAD_FORMATS:
+        if suffix in suffixes or re.match(start, head):
+            raise InputError(f"It is in the {name} format, which is not read. Save its rows as CSV or JSON.")
+    if re.match(r"(.* )?(__label__[^\s,;]+,?)+(\s|$)", head) and not options.separator:
         notes.append("fastText")
         return from_records(_fasttext_records(file), budget)
     read_lines = partial(file.lines, newline="" if options.verbatim else None)
@@ -154,10 +160,10 @@ def _read_text(path: Path, options: ReadOptions, budget: Budget, notes: list[str
 
 
 def _fasttext_records(file: TextFile) -> Iterator[Record]:
-    label = re.compile(r"(?<!\S)__label__(\S+)")
+    label = re.compile(r"(?<![^\s,])__label__(\S+?)(?:,(?=__label__)|,?(?!\S))")
     for number, line in enumerate(file.lines(), start=1):
         if line.strip():
-            labels = [name.rstrip(",") for name in label.findall(line)] or [None]
+            labels = label.findall(line) or [None]
             yield number, {"text": label.sub("", line).strip(), "label": labels if len(labels) > 1 else labels[0]}
 
 
@@ -197,19 +203,46 @@ def _rows_of(document: object, notes: list[str]) -> list:
         keyed = dict(zip(map(str, lists.get("index", [])), rows))
         return _with_keys(keyed) if len(keyed) == len(rows) else rows
     tables = [key for key, rows in lists.items() if rows and isinstance(rows[0], dict)]
+    tables = [key for key in tables if _has_text_key(lists[key][0])] or tables
     if len(tables) > 1 or {"train", "test"} <= lists.keys():
         raise InputError(f"It holds several lists of rows ({listing(lists)}). Save each as a file of objects.")
     if tables:
         notes.append(f'rows under "{tables[0]}"')
         return lists[tables[0]]
+    inner = [value for value in document.values() if isinstance(value, dict)]
+    if len(inner) == 1 and not _has_text_key(document) and _holds_rows(inner[0]):
+        return _rows_of(inner[0], notes)
+    if (
+        lists == document
+        and len(lists) > 1
+        and not any(map(ReadOptions().is_column_name, lists))
+        and all(map(_are_texts, lists.values()))
+    ):
+        notes.append("a list of texts for each class")
+        return [{"text": text, "label": label} for label, texts in lists.items() for text in texts]
     if lists == document and len(set(map(len, lists.values()))) == 1:  # a list for each column
         return [dict(zip(lists, row)) for row in zip(*lists.values())]
     if not document or not all(isinstance(value, dict) for value in document.values()):
         return [document]
     keys = next(iter(document.values()))
-    if TEXT_NAMES & set(map(normalize_name, document)) or all(map(str.isdigit, keys)):  # pandas' default, by column
+    if _has_text_key(document) or all(map(str.isdigit, keys)):  # pandas' default, by column
         document = {key: {name: column.get(key) for name, column in document.items()} for key in keys}
     return _with_keys(document)
+
+
+def _has_text_key(row: dict) -> bool:
+    return not TEXT_NAMES.isdisjoint(map(normalize_name, row))
+
+
+def _holds_rows(value: object) -> bool:
+    """Return whether the value is a list of objects, or an object that has one at any depth and is no row itself."""
+    if isinstance(value, dict):
+        return not _has_text_key(value) and any(map(_holds_rows, value.values()))
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _are_texts(values: list) -> bool:
+    return all(isinstance(value, str) for value in values) and any(" " in value for value in values)
 
 
 def _with_keys(rows: dict[str, dict]) -> list[dict]:

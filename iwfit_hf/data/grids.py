@@ -107,16 +107,17 @@ def _find_start(rows: NumberedRows, options: ReadOptions) -> tuple[int, bool]:
 
     def count_common_names(number: int) -> int:
         names = [index for index, cell in enumerate(rows[number]) if options.is_column_name(cell)]
-        if any(as_number(cell) is not None for cell in rows[number]):
+        if not names or any(as_number(cell) is not None for cell in rows[number]):
             return 0
         return sum(not _is_category(rows, number, index) for index in names)
 
-    most_named = max(candidates, key=count_common_names)
+    name_counts = {number: count_common_names(number) for number in candidates}
+    most_named = max(candidates, key=name_counts.__getitem__)
     # Below a row of data, one common name may be a text. Two make a header, and the row above is then a title.
-    if count_common_names(most_named) >= (2 if most_named > first_full and not has_header else 1):
+    if name_counts[most_named] >= (2 if most_named > first_full and not has_header else 1):
         for number in candidates:
-            looks_like_data = any(_is_category(rows, number, index) for index in range(usual_width))
-            if first_full <= number < most_named and looks_like_data:
+            is_above = first_full <= number < most_named
+            if is_above and any(_is_category(rows, number, index) for index in range(usual_width)):
                 raise InputError(
                     f"Row {number} looks like data, but lies above the header in row {most_named}. Move the header "
                     f"to the top, or set {options.flag('header')} {most_named} to skip the rows above it."
@@ -139,10 +140,15 @@ def _looks_like_header(rows: NumberedRows, number: int) -> bool:
     names = {index: cell for index, cell in enumerate(rows[number]) if cell}
     if list(names.values()) == [str(index) for index in range(max(len(names), 2))]:
         return True  # pandas' names for unnamed columns
-    if any(as_number(name) is not None or _is_category(rows, number, index) for index, name in names.items()):
+    if any(as_number(name) is not None for name in names.values()):
         return False
-    below = [cells for other, cells in rows.items() if other > number][:5]
-    if any(index in names and None not in map(as_number, column) for index, column in enumerate(zip(*below))):
+    below = [cells for other, cells in rows.items() if other > number]
+    for index, name in names.items():  # No row has one word where all the others have sentences.
+        if name.isidentifier() and len(below) >= 10 and all(len(_cell(cells, index).split()) > 2 for cells in below):
+            return True
+    if any(_is_category(rows, number, index) for index in names):
+        return False
+    if any(index in names and None not in map(as_number, column) for index, column in enumerate(zip(*below[:5]))):
         return True
     return len(names) > 1 and all(len(name.split()) <= 3 and name[-1] not in ".!?" for name in names.values())
 

@@ -19,7 +19,7 @@ from transformers import PreTrainedConfig
 from ..utils.messages import InputError, listing, say
 from .columns import match_column, resolve_column
 from .options import MAX_CLASSES, ReadOptions
-from .spelling import MISSING_NUMBER, ZERO_PADDED, as_number, label_key, name_classes, sort_labels
+from .spelling import MISSING_NUMBER, TICKED, UNTICKED, ZERO_PADDED, as_number, label_key, name_classes, sort_labels
 from .tables import SourceTable, text_array
 
 SINGLE_LABEL = "single_label_classification"
@@ -142,7 +142,7 @@ def _parse(cell: str) -> str | list | dict:
         return cell
     with suppress(ValueError, RecursionError):
         return json.loads(cell)
-    if re.fullmatch(r"\[[\d.\s]+\]", cell):  # NumPy writes no commas.
+    if re.fullmatch(r"\[(True|False|[\d.\s])+\]", cell):  # NumPy writes no commas.
         literal = f"[{', '.join(cell[1:-1].split())}]"
     else:
         literal = re.sub(r"'\s+'", "', '", cell)
@@ -205,13 +205,13 @@ def read_label_cells(table: SourceTable, split: str, options: ReadOptions) -> pa
 
 
 def _join_columns(names: list[str], columns: list[list[str | None]]) -> list[str | None]:
-    """Return each row's labels as a JSON list. A column of zeros and ones stands for the label that names it."""
+    """Return each row's labels as a JSON list. A column of ticks or ones stands for the label that names it."""
     keys = {cell: label_key(cell or "") for column in columns for cell in set(column)}
-    is_one_hot = set(keys.values()) <= {"0", "1", "true", "false", "", "-1"}
+    is_one_hot = set(keys.values()) <= TICKED | UNTICKED | {"", "-1"}
     cells: list[str | None] = []
     for row in zip(*columns):
         if is_one_hot:
-            labels = [name for name, cell in zip(names, row) if keys[cell] in ("1", "true")]
+            labels = [name for name, cell in zip(names, row) if keys[cell] in TICKED]
         else:
             labels = [cell for cell in row if cell]
         cells.append(json.dumps(labels) if any(keys[cell] not in ("", "-1") for cell in row) else None)

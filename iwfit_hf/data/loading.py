@@ -10,7 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..utils.messages import InputError, listing, say, warn
-from .columns import fill_columns_from, find_label_columns, find_text_columns, has_text, read_texts, resolve_column
+from .columns import (
+    fill_columns_from,
+    find_label_columns,
+    find_text_columns,
+    has_text,
+    read_texts,
+    resolve_column,
+    with_one_text_a_row,
+)
 from .labels import (
     PROBLEM_DESCRIPTIONS,
     REGRESSION,
@@ -205,6 +213,7 @@ def _build_text_data(
 def _standardize(table: SourceTable, split: str, options: ReadOptions) -> pa.Table:
     """Return the `_STANDARD_COLUMNS`, followed by the table's other columns. A row without text gets no label."""
     text_columns = find_text_columns(table, options)
+    table = with_one_text_a_row(table, text_columns)
     texts = read_texts(table, text_columns)
     columns = {"text": texts, "label": pc.if_else(has_text(texts), read_label_cells(table, split, options), None)}
     used = label_columns_of(table, options) + (text_columns if len(text_columns) == 1 else [])

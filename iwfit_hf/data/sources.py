@@ -24,6 +24,11 @@ _SPLIT_ALIASES = {
     **dict.fromkeys(["test", "testing"], "test"),
     **dict.fromkeys(["unsup", "unsupervised", "unlabelled", "unlabeled"], "unlabelled"),
 }
+# These name a split only beside `train`, since they also occur in names such as SemEval.
+_SPLIT_ALIASES_BESIDE_TRAIN = _SPLIT_ALIASES | {
+    **dict.fromkeys(["validate", "eval", "evaluate", "evaluation", "devel", "development"], "validation"),
+    **dict.fromkeys(["holdout", "heldout"], "test"),
+}
 _SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls"}
 _IGNORED_NAME = re.compile(r"(?i)[.~]|__MACOSX|thumbs\.db|desktop\.ini|(readme|licen[cs]e|dataset_infos?)(\.|$)")
 TablesBySplit = dict[str, list[SourceTable]]
@@ -96,7 +101,7 @@ def _from_datasets(
     for name, rows in stored.items():
         budget.add_columns(rows.column_names)
         table = SourceTable.numbered(plain_types(rows.with_format("arrow")[:], options.verbatim), f"{source}/{name}")
-        split = _SPLIT_ALIASES.get(name, name)
+        split = _SPLIT_ALIASES_BESIDE_TRAIN.get(name, name)
         if split in stored or split in splits:  # Beside `validation`, `dev` keeps its name.
             split = name
         splits[split] = [replace(table, revision=revision)]
@@ -147,22 +152,24 @@ def _path_words(path: Path) -> list[str]:
     return [re.sub(r"(?<=\w)(data|set)$", "", word.lower()) for word in words]
 
 
-def _split_of(path: Path) -> str | None:
-    return next((_SPLIT_ALIASES[word] for word in _path_words(path) if word in _SPLIT_ALIASES), None)
+def _split_of(path: Path, aliases: dict[str, str] = _SPLIT_ALIASES) -> str | None:
+    return next((aliases[word] for word in _path_words(path) if word in aliases), None)
 
 
 def _read_split_files(root: Path, names: list[Path], options: ReadOptions) -> TablesBySplit:
     """Read a folder of tables whose paths name their splits."""
-    if "train" in map(_split_of, names):  # Files that name no split are then not data.
-        names = list(filter(_split_of, names))
-    other_words = {name: sum(word not in _SPLIT_ALIASES for word in _path_words(name)) for name in names}
+    split_of = {name: _split_of(name) for name in names}
+    if "train" in split_of.values():  # Files that name no split are then not data.
+        split_of = {name: split or _split_of(name, _SPLIT_ALIASES_BESIDE_TRAIN) for name, split in split_of.items()}
+        names = [name for name in names if split_of[name]]
+    other_words = {name: sum(word not in _SPLIT_ALIASES_BESIDE_TRAIN for word in _path_words(name)) for name in names}
     budget = Budget([root / name for name in names])
     splits: TablesBySplit = {}
     for name in names:
         table = read_file(root / name, name.as_posix(), options, budget)
         # Skip a side file such as dev_ids.tsv, which has no texts and more words in its name than a split's file.
         if other_words[name] == min(other_words.values()) or holds_text(table, options):
-            splits.setdefault(_split_of(name) or "train", []).append(table)
+            splits.setdefault(split_of[name] or "train", []).append(table)
     return splits
 
 
@@ -197,7 +204,7 @@ def _split_by_column(by_split: TablesBySplit, split_column: str, options: ReadOp
     for table in (table for tables in by_split.values() for table in tables):
         name = resolve_column(table, split_column, options.flag("split_column"))
         cells = text_array(table.column(name)).fill_null("").to_pylist()
-        row_splits = np.array([_SPLIT_ALIASES.get(cell.strip().lower(), "") for cell in cells])
+        row_splits = np.array([_SPLIT_ALIASES_BESIDE_TRAIN.get(cell.strip().lower(), "") for cell in cells])
         if "" in row_splits:
             index = row_splits.tolist().index("")
             raise InputError(

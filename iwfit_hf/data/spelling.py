@@ -12,6 +12,8 @@ _DOTTED_CODE = re.compile(r"\d+\.(?!50+$)\d*[1-9]0+")  # 1.10 is not 1.1, though
 ZERO_PADDED = re.compile(r"0\d")
 ERROR_CELL = r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!)"  # of a spreadsheet's formula
 MISSING = {"", "null", "nan", "n/a", "<na>", r"\n"}
+TICKED = {"1", "true", "yes", "y", "x", "✓", "✔"}  # in a column that stands for one label
+UNTICKED = {"0", "false", "no", "n"}
 MISSING_NUMBER = MISSING | {"na", "none", "inf", "-inf", "infinity", "-", "?"}
 
 
