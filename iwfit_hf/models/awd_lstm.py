@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import reduce, wraps
 from itertools import pairwise
 from types import MethodType
 from typing import Any, cast
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import GenerationMixin
 from transformers.modeling_outputs import SequenceClassifierOutput
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, can_return_tuple
 
-from .base import WordModel, WordModelConfig, embed_packed, neftune_alpha
-from .packing import Packing, PaddedRows, TokenOrder, order_tokens, token_mask
+from .base import WordModel, WordModelConfig, device_of, embed_packed, neftune_alpha, record_state
+from .packing import Packing, PaddedRows, TokenOrder, order_tokens
 from .plain import is_capturing_graph
 from .recurrence import State, run_lstm
 
@@ -95,6 +95,7 @@ class AWDLSTMConfig(WordModelConfig):
 class AWDLSTMOutput(ModelOutput):
     last_hidden_state: Tensor | None = None
     lstm_state: tuple[State, ...] | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
 
 
 @dataclass
@@ -105,6 +106,7 @@ class AWDLSTMCausalLMOutput(ModelOutput):
     logits: Tensor | None = None
     lstm_state: tuple[State, ...] | None = None
     aux_loss: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
 
 
 class AWDLSTMModel(WordModel):
@@ -146,18 +148,28 @@ class AWDLSTMModel(WordModel):
 
     @torch.compiler.disable  # the shapes depend on the data, and the loop over time would be unrolled
     def encode(
-        self, input_ids: Tensor, packing: TokenOrder, lstm_state: tuple[State, ...] | None, noise_alpha: float = 0.0
+        self,
+        input_ids: Tensor | None,
+        inputs_embeds: Tensor | None,
+        packing: TokenOrder,
+        lstm_state: tuple[State, ...] | None,
+        hidden_states: list[Tensor] | None = None,
+        noise_alpha: float = 0.0,
     ) -> tuple[Tensor, tuple[State, ...] | None]:
         """Return the last layer's packed outputs and the final state. The state is None while a graph is captured.
 
-        `noise_alpha` adds NEFTune's noise, for an embedding that `Trainer`'s hook does not reach.
+        Each layer's output is added to any `hidden_states`. `noise_alpha` adds NEFTune's noise, for an embedding that
+        `Trainer`'s hook does not reach.
         """
-        hidden = embed_packed(self.embedding, input_ids, packing)
+        hidden = embed_packed(self.embedding, input_ids, inputs_embeds, packing)
         if noise_alpha and len(hidden):
             bound = noise_alpha * (packing.width * hidden.shape[1]) ** -0.5
             hidden = hidden + torch.empty_like(hidden).uniform_(-bound, bound)
-        token_ids = packing.pack(input_ids).long()
-        hidden = self._shared_dropout(hidden, token_ids, (self.config.vocab_size, 1), "embedding")  # of whole words
+        if input_ids is None:  # Without ids, each token counts as a word of its own.
+            words, num_words = torch.arange(hidden.shape[0], device=hidden.device), hidden.shape[0]
+        else:
+            words, num_words = packing.pack(input_ids).long(), self.config.vocab_size
+        hidden = self._shared_dropout(hidden, words, (num_words, 1), "embedding")
         states = []
         for depth, layer in enumerate(self.layers):
             hidden, state = run_lstm(
@@ -167,15 +179,19 @@ class AWDLSTMModel(WordModel):
                 state=None if lstm_state is None else lstm_state[depth],
                 weight_dropout=self.config.dropout_rate("weight"),
             )
+            hidden = record_state(hidden, packing, hidden_states)
             if state is not None:
                 states.append(state)
         return hidden, tuple(states) if states else None
 
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         lstm_state: tuple[State, ...] | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
         **kwargs: object,
     ) -> AWDLSTMOutput:
         """Return `last_hidden_state`, which is zero at padding, and the `lstm_state` after each row's last token.
@@ -184,11 +200,13 @@ class AWDLSTMModel(WordModel):
             input_ids: Token ids, of shape (batch, length).
             attention_mask: 1 for tokens and 0 for padding. Without it, `config.pad_token_id` marks the padding.
             lstm_state: A (hidden, cell) pair for each layer, from an earlier output. Gradients stop at it.
+            inputs_embeds: Word vectors in place of `input_ids`, of shape (batch, length, embedding size).
+            output_hidden_states: Return the embeddings and each layer's output as `hidden_states`.
         """
-        mask = token_mask(input_ids, attention_mask, self.config.pad_token_id)
-        packing = order_tokens(mask, input_ids.device, reverse=self.config.direction == "backward")
-        hidden, lstm_state = self.encode(input_ids, packing, lstm_state)
-        return AWDLSTMOutput(last_hidden_state=packing.unpack(hidden), lstm_state=lstm_state)
+        mask, inputs_embeds, states = self.read_inputs(input_ids, attention_mask, inputs_embeds, output_hidden_states)
+        packing = order_tokens(mask, device_of(input_ids, inputs_embeds), reverse=self.config.direction == "backward")
+        hidden, lstm_state = self.encode(input_ids, inputs_embeds, packing, lstm_state, states)
+        return AWDLSTMOutput(packing.unpack(hidden), lstm_state, tuple(states) if states else None)
 
 
 class _HideShiftLabelsOnClass:
@@ -237,13 +255,16 @@ class AWDLSTMForCausalLM(WordModel, GenerationMixin):
         self.post_init()
 
     @_HideShiftLabelsOnClass
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         shift_labels: Tensor | None = None,
         lstm_state: tuple[State, ...] | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
         **kwargs: object,
     ) -> AWDLSTMCausalLMOutput:
         """Return the logits and the `lstm_state`, and the loss if there are labels.
@@ -257,10 +278,12 @@ class AWDLSTMForCausalLM(WordModel, GenerationMixin):
             shift_labels: Labels that are already shifted, so that a window of a longer text loses no target. They
                 take precedence over `labels`.
             lstm_state: A (hidden, cell) pair for each layer, from an earlier output. Gradients stop at it.
+            inputs_embeds: Word vectors in place of `input_ids`, of shape (batch, length, embedding size).
+            output_hidden_states: Return the embeddings and each layer's output as `hidden_states`.
         """
-        mask = token_mask(input_ids, attention_mask, self.config.pad_token_id)
-        packing = order_tokens(mask, input_ids.device)
-        hidden, lstm_state = self.model.encode(input_ids, packing, lstm_state)
+        mask, inputs_embeds, states = self.read_inputs(input_ids, attention_mask, inputs_embeds, output_hidden_states)
+        packing = order_tokens(mask, device_of(input_ids, inputs_embeds))
+        hidden, lstm_state = self.model.encode(input_ids, inputs_embeds, packing, lstm_state, states)
         dropped = packing.unpack(self.model.locked_dropout(hidden, packing, "output"))
         logits = self.lm_head(dropped)
         if shift_labels is None and labels is not None:
@@ -272,7 +295,7 @@ class AWDLSTMForCausalLM(WordModel, GenerationMixin):
             if self.training:
                 penalty = self._activation_penalties(packing.unpack(hidden), dropped, mask, packing.lengths)
                 loss = loss + penalty
-        return AWDLSTMCausalLMOutput(loss=loss, logits=logits, lstm_state=lstm_state, aux_loss=penalty)
+        return AWDLSTMCausalLMOutput(loss, logits, lstm_state, penalty, tuple(states) if states else None)
 
     def _activation_penalties(self, outputs: Tensor, dropped: Tensor, mask: Tensor, lengths: Tensor) -> Tensor:
         """Compute AR, of the outputs after dropout, plus TAR, of those before. Both are means over real tokens."""
@@ -293,11 +316,14 @@ class AWDLSTMForCausalLM(WordModel, GenerationMixin):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         lstm_state: tuple[State, ...] | None = None,
+        inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
+        options = {"output_hidden_states": kwargs.get("output_hidden_states")}
         if kwargs.get("state") is not None:
-            return {"input_ids": input_ids[:, -1:], "lstm_state": kwargs["state"]}
-        return {"input_ids": input_ids, "attention_mask": attention_mask, "lstm_state": lstm_state}
+            return {"input_ids": input_ids[:, -1:], "lstm_state": kwargs["state"], **options}
+        prompt = {"input_ids": input_ids} if inputs_embeds is None else {"inputs_embeds": inputs_embeds}
+        return {**prompt, "attention_mask": attention_mask, "lstm_state": lstm_state, **options}
 
     def _update_model_kwargs_for_generation(
         self, outputs: AWDLSTMCausalLMOutput, *args: Any, **kwargs: Any
@@ -338,17 +364,23 @@ class PoolingHead(nn.Module):
 
 @torch.compiler.disable
 def concat_pool(
-    encoder: AWDLSTMModel, input_ids: Tensor, mask: Tensor, reverse: bool, noise_alpha: float = 0.0
+    encoder: AWDLSTMModel,
+    input_ids: Tensor | None,
+    inputs_embeds: Tensor | None,
+    mask: Tensor,
+    reverse: bool,
+    hidden_states: list[Tensor] | None = None,
+    noise_alpha: float = 0.0,
 ) -> Tensor:
     """Encode the texts, and return the concatenation of each one's last, maximum and mean hidden state.
 
     A long text is read in chunks, with the state carried over. Only each row's final `chunk_length` tokens keep a
-    gradient, which bounds the memory.
+    gradient, which bounds the memory. Each layer's output is added to any `hidden_states`.
     """
-    device = input_ids.device
+    device = device_of(input_ids, inputs_embeds)
     if is_capturing_graph():  # which cannot hold a number of chunks that depends on the data
         rows = PaddedRows(mask.to(device), reverse)
-        return rows.pool(encoder.encode(input_ids, rows, None, noise_alpha)[0], "concat")
+        return rows.pool(encoder.encode(input_ids, inputs_embeds, rows, None, hidden_states, noise_alpha)[0], "concat")
 
     mask = mask.cpu()  # the one read from the device
     lengths = mask.sum(1, keepdim=True)
@@ -357,18 +389,22 @@ def concat_pool(
     chunk_indices = tokens_left // encoder.config.chunk_length  # counted from the end, so the last chunk is 0
     num_chunks = max(math.ceil(int(lengths.max()) / encoder.config.chunk_length), 1)
     state = None
+    chunk_states: list[Tensor] | None = None if hidden_states is None else []
     total = torch.zeros((), device=device)
     count = torch.zeros((), dtype=torch.long, device=device)
     running_max = total - 1  # an LSTM's outputs lie above -1
     for chunk in reversed(range(num_chunks)):
         with torch.set_grad_enabled(torch.is_grad_enabled() and chunk == 0):
             packing = Packing.from_mask(mask & (chunk_indices == chunk), reverse, device)
-            hidden, state = encoder.encode(input_ids, packing, state, noise_alpha)
+            hidden, state = encoder.encode(input_ids, inputs_embeds, packing, state, chunk_states, noise_alpha)
             total = total + packing.sum(hidden)
             count = count + packing.lengths[:, None]
             running_max = torch.where(
                 packing.lengths[:, None] > 0, packing.max(hidden).maximum(running_max), running_max
             )
+    if hidden_states is not None and chunk_states is not None:  # Each chunk's are zero outside it.
+        depth = len(encoder.layers)
+        hidden_states += [reduce(torch.add, chunk_states[layer::depth]) for layer in range(depth)]
     return torch.cat([packing.last(hidden), running_max * (count > 0), total / count.clamp(min=1)], dim=1)
 
 
@@ -392,6 +428,7 @@ class AWDLSTMForSequenceClassification(WordModel):
     config_class = AWDLSTMConfig
     _auto_class = "AutoModelForSequenceClassification"
     _keys_to_ignore_on_load_unexpected = ["lm_head"]
+    min_train_batch_size = 8  # In smaller batches, the statistics of the head's batch norm are mostly noise.
     accepts_loss_kwargs = False
 
     def __init__(self, config: AWDLSTMConfig) -> None:
@@ -403,18 +440,34 @@ class AWDLSTMForSequenceClassification(WordModel):
             self.backward_classifier = PoolingHead(config)
         self.post_init()
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        """Resize the embedding of each direction."""
+        if self.config.direction == "both":
+            self.backward_model.resize_token_embeddings(*args, **kwargs)
+        return super().resize_token_embeddings(*args, **kwargs)
+
+    @can_return_tuple
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: object
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: object,
     ) -> SequenceClassifierOutput:
-        """Return the logits, and the loss if there are `labels`."""
-        mask = token_mask(input_ids, attention_mask, self.config.pad_token_id)
-        logits = self.classifier(concat_pool(self.model, input_ids, mask, self.config.direction == "backward"))
+        """Return the logits, and the loss if there are `labels`. The other arguments are those of the encoder."""
+        if self.config.direction == "both" and inputs_embeds is not None:
+            raise ValueError('With direction="both", each direction has its own embedding. Pass input_ids.')
+        mask, inputs_embeds, states = self.read_inputs(input_ids, attention_mask, inputs_embeds, output_hidden_states)
+        is_backward = self.config.direction == "backward"
+        logits = self.classifier(concat_pool(self.model, input_ids, inputs_embeds, mask, is_backward, states))
         if self.config.direction == "both":
             alpha = neftune_alpha(self.model.embedding)  # Trainer hooks only the first of the two embeddings
-            features = concat_pool(self.backward_model, input_ids, mask, reverse=True, noise_alpha=alpha)
+            features = concat_pool(self.backward_model, input_ids, None, mask, reverse=True, noise_alpha=alpha)
             backward_logits = self.backward_classifier(features)
             if self.config.problem_type in ("regression", "multi_label_classification"):
                 logits = (logits + backward_logits) / 2
             else:
                 logits = torch.logaddexp(logits.log_softmax(1), backward_logits.log_softmax(1)) - math.log(2)
-        return self.classifier_output(logits, labels)
+        return self.classifier_output(logits, labels, tuple(states) if states else None)

@@ -1,6 +1,6 @@
 """What the word-level models share: config checks, initialisation, and the classification loss."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,11 @@ def neftune_alpha(embedding: nn.Module) -> float:
     return getattr(embedding, "neftune_noise_alpha", 0.0) if embedding.training else 0.0
 
 
+def device_of(input_ids: Tensor | None, inputs_embeds: Tensor | None) -> torch.device:
+    """Return the device of the inputs. The mask may be kept on the host."""
+    return cast(Tensor, inputs_embeds if input_ids is None else input_ids).device
+
+
 def embed_padded(embedding: nn.Module, input_ids: Tensor) -> Tensor:
     """Embed every position of the batch. The result has the shape (batch, width, size)."""
     # NEFTune's hook would divide by the width of a batch of empty texts.
@@ -52,11 +57,24 @@ def embed_padded(embedding: nn.Module, input_ids: Tensor) -> Tensor:
     return embedding(input_ids.long())
 
 
-def embed_packed(embedding: nn.Module, input_ids: Tensor, packing: TokenOrder) -> Tensor:
-    """Embed the tokens in the order of `packing`. The result has the shape (tokens, size)."""
+def embed_packed(
+    embedding: nn.Module, input_ids: Tensor | None, inputs_embeds: Tensor | None, packing: TokenOrder
+) -> Tensor:
+    """Return the tokens' vectors in the order of `packing`, of shape (tokens, size). `inputs_embeds` come first."""
+    if inputs_embeds is not None:
+        return packing.pack(inputs_embeds)
+    input_ids = cast(Tensor, input_ids)
     if can_bypass(embedding, nn.Embedding):
         return embedding(packing.pack(input_ids).long()[None])[0]
     return packing.pack(embed_padded(embedding, input_ids))
+
+
+def record_state(packed: Tensor, packing: TokenOrder, hidden_states: list[Tensor] | None) -> Tensor:
+    """Add a layer's output to any `hidden_states`. It is packed again from there, so that gradients reach them."""
+    if hidden_states is None:
+        return packed
+    hidden_states.append(packing.unpack(packed))
+    return packing.pack(hidden_states[-1])
 
 
 class WordModel(PreTrainedModel):
@@ -86,10 +104,41 @@ class WordModel(PreTrainedModel):
         else:
             super()._init_weights(module)
 
-    def classifier_output(self, logits: Tensor, labels: Tensor | None) -> SequenceClassifierOutput:
+    def read_inputs(
+        self,
+        input_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        inputs_embeds: Tensor | None,
+        output_hidden_states: bool | None,
+    ) -> tuple[Tensor, Tensor | None, list[Tensor] | None]:
+        """Check the arguments of `forward`.
+
+        Returns:
+            A mask that is True for tokens and False for padding; the padded embeddings, if they were given or are to
+            be returned; and a list that starts with those, if hidden states are to be returned.
+        """
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("Pass exactly one of input_ids and inputs_embeds.")
+        if output_hidden_states is None:
+            output_hidden_states = self.config.output_hidden_states
+        if attention_mask is not None:
+            mask = attention_mask.bool()
+        elif input_ids is not None:
+            mask = input_ids != (-1 if self.config.pad_token_id is None else self.config.pad_token_id)
+        else:
+            mask = torch.ones_like(cast(Tensor, inputs_embeds)[..., 0], dtype=torch.bool)
+        if not output_hidden_states:
+            return mask, inputs_embeds, None
+        if inputs_embeds is None:
+            inputs_embeds = embed_padded(self.get_input_embeddings(), cast(Tensor, input_ids))
+        return mask, inputs_embeds, [inputs_embeds]
+
+    def classifier_output(
+        self, logits: Tensor, labels: Tensor | None, hidden_states: tuple[Tensor, ...] | None
+    ) -> SequenceClassifierOutput:
         """Return the logits with the loss of `config.problem_type`, which is inferred as in transformers if unset."""
         if labels is None:
-            return SequenceClassifierOutput(logits=logits)
+            return SequenceClassifierOutput(logits=logits, hidden_states=hidden_states)
         if self.config.problem_type is None:
             if self.config.num_labels == 1:
                 self.config.problem_type = "regression"
@@ -104,7 +153,7 @@ class WordModel(PreTrainedModel):
             loss = F.mse_loss(scores, labels.to(scores.dtype).view_as(scores))
         else:
             loss = F.binary_cross_entropy_with_logits(scores, labels.to(scores.dtype).view_as(scores))
-        return SequenceClassifierOutput(loss=loss, logits=logits)
+        return SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=hidden_states)
 
 
 class ReluHead(nn.Module):

@@ -11,9 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from .base import embed_padded
 from .packing import PaddedRows
-from .plain import can_bypass
 
 
 class _ConvMaxPool(torch.autograd.Function):
@@ -73,15 +71,12 @@ class _ConvMaxPool(torch.autograd.Function):
 
 
 def packed_conv_max_pool(
-    embedding: nn.Module, convs: Sequence[Any], max_kernel_size: int, input_ids: Tensor, mask: Tensor
+    words: Tensor, word_indices: Tensor, convs: Sequence[Any], max_kernel_size: int, mask: Tensor
 ) -> Tensor:
-    """Return each filter's maximum in each row, without computing padding. This is the fast path for a CPU."""
-    if can_bypass(embedding, nn.Embedding):
-        distinct_ids, word_indices = input_ids[mask].unique(return_inverse=True)
-        words = embedding(distinct_ids[None])[0]
-    else:
-        words = embed_padded(embedding, input_ids)[mask]
-        word_indices = torch.arange(len(words))
+    """Return each filter's maximum in each row, without computing padding. This is the fast path for a CPU.
+
+    `word_indices` has, for each token that `mask` marks, the index of its vector in `words`.
+    """
     vectors = F.pad(words, (0, 0, 0, 1))
     zero_vector_index = len(words)
     num_tokens = mask.sum(1)
@@ -106,11 +101,11 @@ def packed_conv_max_pool(
 
 
 def padded_conv_max_pool(
-    embedding: nn.Module, convs: Sequence[nn.Module], max_kernel_size: int, input_ids: Tensor, mask: Tensor
+    inputs_embeds: Tensor, convs: Sequence[nn.Module], max_kernel_size: int, mask: Tensor
 ) -> Tensor:
     """Return each filter's maximum in each row, by calling the modules on the padded batch. Accelerators use this."""
-    order = PaddedRows(mask.to(input_ids.device))
-    vectors = order.by_row(order.pack(embed_padded(embedding, input_ids))).transpose(1, 2)
+    order = PaddedRows(mask.to(inputs_embeds.device))
+    vectors = order.by_row(order.pack(inputs_embeds)).transpose(1, 2)
     vectors = F.pad(vectors, (0, max_kernel_size))  # so that a batch of empty texts has a window too
     starts = torch.arange(order.width + 1, device=vectors.device)
     is_past_end = starts >= order.lengths.clamp(min=1)[:, None, None]

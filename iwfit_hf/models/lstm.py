@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling, SequenceClassifierOutput
+from transformers.utils import can_return_tuple
 
-from .base import ReluHead, WordModel, WordModelConfig, embed_packed
-from .packing import POOLINGS, order_tokens, token_mask
+from .base import ReluHead, WordModel, WordModelConfig, device_of, embed_packed, record_state
+from .packing import POOLINGS, order_tokens
 from .plain import can_bypass
 from .recurrence import run_lstm
 
@@ -70,8 +71,15 @@ class LSTMModel(WordModel):
         self.post_init()
 
     @torch.compiler.disable  # the shapes depend on the data, and the loop over time would be unrolled
+    @can_return_tuple
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, pooled_only: bool = False, **kwargs: object
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        pooled_only: bool = False,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: object,
     ) -> BaseModelOutputWithPooling:
         """Return `last_hidden_state`, which is zero at padding, and its pooling over each text as `pooler_output`.
 
@@ -79,19 +87,29 @@ class LSTMModel(WordModel):
             input_ids: Token ids, of shape (batch, length).
             attention_mask: 1 for tokens and 0 for padding. Without it, `config.pad_token_id` marks the padding.
             pooled_only: Leave out `last_hidden_state`, which saves a copy.
+            inputs_embeds: Word vectors in place of `input_ids`, of shape (batch, length, embedding size).
+            output_hidden_states: Return the embeddings and each layer's output as `hidden_states`.
         """
-        packing = order_tokens(token_mask(input_ids, attention_mask, self.config.pad_token_id), input_ids.device)
-        if input_ids.device.type == "cpu" and can_bypass(self.embedding, nn.Embedding):
+        mask, inputs_embeds, states = self.read_inputs(input_ids, attention_mask, inputs_embeds, output_hidden_states)
+        packing = order_tokens(mask, device_of(input_ids, inputs_embeds))
+        if (
+            input_ids is not None
+            and inputs_embeds is None
+            and input_ids.device.type == "cpu"
+            and can_bypass(self.embedding, nn.Embedding)
+        ):
             # Each distinct word is embedded, and projected by the LSTM, only once.
             words, index = packing.pack(input_ids).long().unique(return_inverse=True)
             vectors = self.embedding(words[None])[0]
         else:  # on an accelerator, `unique` would wait for the device
-            vectors = embed_packed(self.embedding, input_ids, packing)
+            vectors = embed_packed(self.embedding, input_ids, inputs_embeds, packing)
             index = None
         hidden, _state = run_lstm(self.lstm, vectors, packing, index=index)
+        hidden = record_state(hidden, packing, states)
         return BaseModelOutputWithPooling(
             last_hidden_state=None if pooled_only else packing.unpack(hidden),
             pooler_output=packing.pool(hidden, self.config.pooling),
+            hidden_states=tuple(states) if states else None,
         )
 
 
@@ -121,9 +139,23 @@ class LSTMForSequenceClassification(WordModel):
         self.classifier = ReluHead(pooled_size, config)
         self.post_init()
 
+    @can_return_tuple
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: object
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: object,
     ) -> SequenceClassifierOutput:
-        """Return the logits, and the loss if there are `labels`."""
-        features = self.model(input_ids, attention_mask, pooled_only=True).pooler_output
-        return self.classifier_output(self.classifier(features), labels)
+        """Return the logits, and the loss if there are `labels`. The other arguments are those of the encoder."""
+        encoded = self.model(
+            input_ids,
+            attention_mask,
+            pooled_only=True,
+            inputs_embeds=inputs_embeds,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
+        )
+        return self.classifier_output(self.classifier(encoded.pooler_output), labels, encoded.hidden_states)

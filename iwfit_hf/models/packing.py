@@ -14,13 +14,6 @@ from .plain import is_capturing_graph
 POOLINGS = ("mean", "last", "max", "concat")
 
 
-def token_mask(input_ids: Tensor, attention_mask: Tensor | None, pad_token_id: int | None) -> Tensor:
-    """Return True for tokens and False for padding. Without an attention mask, `pad_token_id` marks the padding."""
-    if attention_mask is not None:
-        return attention_mask.bool()
-    return input_ids != (-1 if pad_token_id is None else pad_token_id)
-
-
 class TokenOrder(ABC):
     """Lists a batch's tokens along one dimension, and reduces each row's to one vector. An empty row gives zeros."""
 

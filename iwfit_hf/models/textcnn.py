@@ -1,14 +1,14 @@
 """The convolutional classifier of Kim 2014, under the head of Wang et al. 2019."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling, SequenceClassifierOutput
+from transformers.utils import can_return_tuple
 
-from .base import ReluHead, WordModel, WordModelConfig
+from .base import ReluHead, WordModel, WordModelConfig, device_of, embed_padded
 from .convolution import packed_conv_max_pool, padded_conv_max_pool
-from .packing import token_mask
 from .plain import can_bypass
 
 
@@ -72,16 +72,46 @@ class TextCNNModel(WordModel):
         self.post_init()
 
     @torch.compiler.disable  # the shapes depend on the data
+    @can_return_tuple
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, **kwargs: object
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: object,
     ) -> BaseModelOutputWithPooling:
-        """Return each filter's maximum as `pooler_output`, and as a sequence of length 1 in `last_hidden_state`."""
-        mask = token_mask(input_ids, attention_mask, self.config.pad_token_id)
-        use_fast_path = input_ids.device.type == "cpu" and all(can_bypass(conv, nn.Conv1d) for conv in self.convs)
-        convolve = packed_conv_max_pool if use_fast_path else padded_conv_max_pool
+        """Return each filter's maximum as `pooler_output`, and as a sequence of length 1 in `last_hidden_state`.
+
+        Args:
+            input_ids: Token ids, of shape (batch, length).
+            attention_mask: 1 for tokens and 0 for padding. Without it, `config.pad_token_id` marks the padding.
+            inputs_embeds: Word vectors in place of `input_ids`, of shape (batch, length, embedding size).
+            output_hidden_states: Return the embeddings and `last_hidden_state` as `hidden_states`.
+        """
+        mask, inputs_embeds, states = self.read_inputs(input_ids, attention_mask, inputs_embeds, output_hidden_states)
+        last_hidden_state = self._max_pool(cast(Tensor, input_ids), inputs_embeds, mask).relu()[:, None]
+        return BaseModelOutputWithPooling(
+            last_hidden_state=last_hidden_state,
+            pooler_output=last_hidden_state[:, 0],
+            hidden_states=(*states, last_hidden_state) if states else None,
+        )
+
+    def _max_pool(self, input_ids: Tensor, inputs_embeds: Tensor | None, mask: Tensor) -> Tensor:
+        """Return each filter's maximum in each row, by the fastest path that the device and any hooks allow."""
+        convs = list(self.convs)
         max_kernel_size = max(self.config.kernel_sizes)
-        features = convolve(self.embedding, list(self.convs), max_kernel_size, input_ids.long(), mask).relu()
-        return BaseModelOutputWithPooling(last_hidden_state=features[:, None], pooler_output=features)
+        is_on_cpu = device_of(input_ids, inputs_embeds).type == "cpu"
+        can_pack = is_on_cpu and all(can_bypass(conv, nn.Conv1d) for conv in convs)
+        if inputs_embeds is None:
+            if can_pack and can_bypass(self.embedding, nn.Embedding):  # Each distinct word is embedded only once.
+                words, indices = input_ids[mask].long().unique(return_inverse=True)
+                return packed_conv_max_pool(self.embedding(words[None])[0], indices, convs, max_kernel_size, mask)
+            inputs_embeds = embed_padded(self.embedding, input_ids)
+        if can_pack:
+            vectors = inputs_embeds[mask]
+            return packed_conv_max_pool(vectors, torch.arange(len(vectors)), convs, max_kernel_size, mask)
+        return padded_conv_max_pool(inputs_embeds, convs, max_kernel_size, mask)
 
 
 class TextCNNForSequenceClassification(WordModel):
@@ -109,9 +139,22 @@ class TextCNNForSequenceClassification(WordModel):
         self.classifier = ReluHead(config.num_filters * len(config.kernel_sizes), config)
         self.post_init()
 
+    @can_return_tuple
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None, **kwargs: object
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: object,
     ) -> SequenceClassifierOutput:
-        """Return the logits, and the loss if there are `labels`."""
-        features = self.model(input_ids, attention_mask).pooler_output
-        return self.classifier_output(self.classifier(features), labels)
+        """Return the logits, and the loss if there are `labels`. The other arguments are those of the encoder."""
+        encoded = self.model(
+            input_ids,
+            attention_mask,
+            inputs_embeds=inputs_embeds,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
+        )
+        return self.classifier_output(self.classifier(encoded.pooler_output), labels, encoded.hidden_states)

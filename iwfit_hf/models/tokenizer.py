@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import islice
+from statistics import fmean
 
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
@@ -85,11 +86,10 @@ def warn_of_unknown_tokens(tokenizer: PreTrainedTokenizerBase, texts: Iterable[s
     if not sample:
         return
     rows = tokenizer(sample, add_special_tokens=False, truncation=True)["input_ids"]
-    ids = [token_id for row in rows for token_id in row]
-    num_unknown = ids.count(tokenizer.unk_token_id)
-    if num_unknown > len(ids) / 2:
+    shares = [row.count(tokenizer.unk_token_id) / len(row) for row in rows if row]
+    if shares and fmean(shares) > 0.5:  # by text, since a whole text without spaces may be one unknown token
         warn(
-            f"{num_unknown / len(ids):.0%} of the tokens in {where} are unknown to the tokenizer, so the model reads "
+            f"{fmean(shares):.0%} of the tokens in {where} are unknown to the tokenizer, so the model reads "
             "little of them. Check the text column and the encoding, train on more rows, or start from a model of "
             "that language."
         )

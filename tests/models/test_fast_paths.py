@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import iwfit_hf as iw
-from iwfit_hf.models import convolution, recurrence, textcnn
+from iwfit_hf.models import recurrence, textcnn
 
 SIZES = {"vocab_size": 12, "embedding_size": 6, "classifier_size": 7, "num_labels": 3}
 texts = st.lists(st.lists(st.integers(1, 11), max_size=9), min_size=1, max_size=5)
@@ -72,7 +72,7 @@ def test_outputs_and_gradients_equal_the_plain_form(kind, rows, side):
 def test_the_accelerator_paths_equal_it_too(kind, rows, side):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(recurrence, "_run_cpu_loop", recurrence._run_packed_sequence)
-        patch.setattr(textcnn, "packed_conv_max_pool", convolution.padded_conv_max_pool)
+        patch.setattr(textcnn, "can_bypass", lambda *_: False)
         assert_equals_plain(build(kind), rows, side)
 
 

@@ -122,7 +122,7 @@ def test_neftune_gives_each_token_its_own_noise_of_the_right_size(name, fields, 
 
 
 def test_neftune_on_the_accelerators_convolution(monkeypatch, tmp_path):
-    monkeypatch.setattr(textcnn, "packed_conv_max_pool", convolution.padded_conv_max_pool)
+    monkeypatch.setattr(textcnn, "can_bypass", lambda *_: False)
     model = build("TextCNNForSequenceClassification")
     seen = []
 
