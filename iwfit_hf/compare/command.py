@@ -1,18 +1,182 @@
-"""Carries out a plan: estimates the time, runs what is missing, and writes the summary."""
+"""Carries out a plan: runs what is missing in parallel, one run to a core or a GPU, and writes the summary."""
 
+import logging
+import math
+import multiprocessing
 import os
+import signal
+import threading
+import time
+import traceback
+import warnings
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import dataclass, field
 from functools import partial
+from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any, Self
+
+import datasets
+import torch
+import transformers
 
 from ..jobs.folder import lock
-from ..utils.messages import InputError, duration, listing, say, warn
-from . import estimates, running, storage, workers
+from ..utils.messages import InputError, duration, is_user_error, listing, say, warn
+from . import running, storage
 from .planning import Plan, PlannedRun
+from .running import Measurement
 from .summary import write_summary
-from .workers import Workers, WorkItem, WorkResult
 
 _SAMPLE_FLAGS = {"source": "max_source_samples", "train": "max_train_samples"}
+
+
+@dataclass
+class WorkItem:
+    name: str
+    work: Callable[[], object]
+    log: Path
+    after: str | None = None  # the name of the item that must succeed first
+    expected_seconds: float = 0.0
+
+
+@dataclass
+class WorkResult:
+    seconds: float = 0.0
+    value: Any = None
+    error: str | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def visible_gpus() -> list[str]:
+    """Return the GPUs' names, as `CUDA_VISIBLE_DEVICES` takes them."""
+    count = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return visible.split(",")[:count] if visible else [str(number) for number in range(count)]
+
+
+@contextmanager
+def _logged_to(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", encoding="utf-8", buffering=1) as log, redirect_stdout(log), redirect_stderr(log):
+        transformers.logging.disable_default_handler()
+        handler = logging.StreamHandler(log)
+        transformers.logging.add_handler(handler)
+        try:
+            yield
+        finally:
+            logging.getLogger("transformers").removeHandler(handler)
+            transformers.logging.enable_default_handler()
+
+
+def _run_item(item: WorkItem) -> WorkResult:
+    result = WorkResult()
+    start = time.monotonic()
+    with _logged_to(item.log), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            result.value = item.work()
+        except Exception as error:  # one run's failure must not cost the others
+            traceback.print_exc()
+            result.error = str(error) if is_user_error(error) else f"{error!r}; see {item.log}"
+    result.warnings = [str(warning.message) for warning in caught if issubclass(warning.category, UserWarning)]
+    result.seconds = time.monotonic() - start
+    return result
+
+
+def _exit_with_parent(parent: BaseProcess) -> None:
+    parent.join()
+    os._exit(1)
+
+
+def _start_worker(devices: multiprocessing.Queue) -> None:
+    device = devices.get()
+    if device is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = device
+    os.environ["RAYON_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    datasets.disable_progress_bars()
+    transformers.logging.disable_progress_bar()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the command too, which ends its workers
+    threading.Thread(target=_exit_with_parent, args=[multiprocessing.parent_process()], daemon=True).start()
+
+
+class Workers:
+    """Processes that last for the whole comparison. A single job without a GPU runs in this process."""
+
+    def __init__(self, jobs: int, devices: list[str]) -> None:
+        self.jobs = jobs
+        self.pool = None
+        if jobs > 1 or devices:
+            context = multiprocessing.get_context("spawn")
+            queue = context.Queue()
+            for number in range(jobs):
+                queue.put(devices[number % len(devices)] if devices else None)
+            self.pool = ProcessPoolExecutor(jobs, context, _start_worker, (queue,))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self.pool and error_type:
+            # The pool has no public way to stop running work before Python 3.14.
+            for process in list(self.pool._processes.values()):  # noqa: SLF001
+                process.terminate()
+        if self.pool:
+            self.pool.shutdown(cancel_futures=True)
+
+    def _submit(self, item: WorkItem) -> Future:
+        if self.pool:
+            return self.pool.submit(_run_item, item)
+        done: Future = Future()
+        done.set_result(_run_item(item))
+        return done
+
+    def run(
+        self, items: list[WorkItem], before_start: Callable[[WorkItem], None] = lambda _: None
+    ) -> Iterator[tuple[WorkItem, WorkResult]]:
+        """Yield each item as it ends. `before_start` is called with an item just before it starts, and may raise."""
+        waiting = list(items)
+        unfinished = {item.name for item in items}
+        failed = set()
+        running: dict[Future, WorkItem] = {}
+        while waiting or running:
+            ready = [item for item in waiting if item.after not in unfinished]
+            for item in ready[: self.jobs - len(running)]:
+                waiting.remove(item)
+                if item.after in failed:
+                    yield item, WorkResult(error=f"{item.after} failed")
+                else:
+                    before_start(item)
+                    running[self._submit(item)] = item
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                item = running.pop(future)
+                try:
+                    result = future.result()
+                except BrokenProcessPool:
+                    raise OSError(
+                        "A worker was killed, perhaps for lack of memory. Repeat the command with fewer --jobs; "
+                        "finished runs are kept."
+                    ) from None
+                unfinished.remove(item.name)
+                if result.error:
+                    failed.add(item.name)
+                yield item, result
+
+
+def parallel_seconds(seconds: list[float], jobs: int) -> float:
+    """Estimate the time for tasks of those lengths when `jobs` of them run at once."""
+    if not seconds:
+        return 0.0
+    rounds = math.ceil(len(seconds) / jobs)
+    return max(rounds * sum(seconds) / len(seconds), *seconds)
 
 
 class Comparison:
@@ -38,18 +202,18 @@ class Comparison:
                 self._shown_warnings.add(message)
                 warn(message)
 
-    def _measure(self, pool: Workers) -> dict[str, estimates.Measurement]:
+    def _measure(self, pool: Workers) -> dict[str, Measurement]:
         """Measure each pending run's data and speed. This reads all the data, so bad input stops the command here."""
         similar_runs = defaultdict(list)
         for run in self.pending.values():
-            key = [run.settings.flags[name] for name in ("source", "target", "model_name_or_path", "max_seq_length")]
-            similar_runs[tuple(key)].append(run)
+            job = run.settings.job
+            similar_runs[job.source, job.target, job.model_name_or_path, job.max_seq_length].append(run)
         items = []
         groups = {}
         for runs in similar_runs.values():
-            limits = {flag: [run.settings.flags[flag] for run in runs] for flag in _SAMPLE_FLAGS.values()}
+            limits = {flag: [getattr(run.settings.job, flag) for run in runs] for flag in _SAMPLE_FLAGS.values()}
             largest = {flag: None if None in sizes else max(sizes) for flag, sizes in limits.items()}
-            work = partial(running.measure, runs[0].settings.with_flags(**largest), self.plan.work_dir)
+            work = partial(running.measure, runs[0], runs[0].settings.with_flags(**largest), self.plan.work_dir)
             items.append(self._work_item(f"check-{runs[0].name}", work))
             groups[items[-1].name] = runs, largest
         measurements = {}
@@ -67,7 +231,7 @@ class Comparison:
             measurements.update({run.name: result.value for run in runs})
         return measurements
 
-    def _work_items(self, measurements: dict[str, estimates.Measurement]) -> list[WorkItem]:
+    def _work_items(self, measurements: dict[str, Measurement]) -> list[WorkItem]:
         """Order the work: pre-training, then a seed at a time, so that an interrupted comparison has whole pairs."""
         pretrainings = {}
         runs = []
@@ -76,11 +240,11 @@ class Comparison:
             after = None
             if pretrained and not pretrained.exists():
                 after = f"pretraining-{run.pretrained_name}"
-                work = partial(running.pretrain, run.pretraining_settings, self.plan.work_dir, pretrained)
-                seconds = estimates.pretraining_seconds(run.pretraining_settings.flags, measurements[run.name])
+                work = partial(running.pretrain, run, self.plan.work_dir, pretrained)
+                seconds = measurements[run.name].pretraining_seconds(run)
                 pretrainings[after] = self._work_item(after, work, None, seconds)
             work = partial(running.run_method, run, self.plan.work_dir, pretrained, self._run_path(run))
-            runs.append(self._work_item(run.name, work, after, estimates.run_seconds(run, measurements[run.name])))
+            runs.append(self._work_item(run.name, work, after, measurements[run.name].run_seconds(run)))
         return [*pretrainings.values(), *runs]
 
     def _require_same_pretrained_model(self, item: WorkItem) -> None:
@@ -101,7 +265,7 @@ class Comparison:
         """Estimate the time for the items. Runs wait for their pre-training, so the two phases add up."""
         pretrainings = [item.expected_seconds for item in items if item.name not in self.pending]
         runs = [item.expected_seconds for item in items if item.name in self.pending]
-        return estimates.parallel_seconds(pretrainings, jobs) + estimates.parallel_seconds(runs, jobs)
+        return parallel_seconds(pretrainings, jobs) + parallel_seconds(runs, jobs)
 
     def _run_items(self, items: list[WorkItem], pool: Workers) -> list[str]:
         remaining = list(items)
@@ -126,18 +290,22 @@ class Comparison:
     def run(self) -> list[str]:
         """Return the names of the runs and pre-trainings that failed."""
         plan = self.plan
-        devices = [] if plan.flags.get("use_cpu") else workers.visible_gpus()
-        jobs = min(plan.comparison.jobs or len(devices) or workers.core_count(), len(self.pending))
+        devices = [] if plan.flags.get("use_cpu") else visible_gpus()
+        jobs = min(plan.comparison.jobs or len(devices) or core_count(), len(self.pending))
         with Workers(jobs, devices) as pool:
-            items = self._work_items(self._measure(pool))
+            measurements = self._measure(pool)
+            items = self._work_items(measurements)
             estimate = duration(self._seconds_for(items, jobs))
             say(f"Runs to do: {len(self.pending)}, and pre-trainings: {len(items) - len(self.pending)}.")
             say(f"At {jobs} at a time, that will take about {estimate}. The logs are in {plan.work_dir / 'logs'}.")
-            if any(run.settings.flags["early_stopping_patience"] for run in self.pending.values()):
+            settings = (
+                run.settings.with_defaults(**measurements[name].defaults) for name, run in self.pending.items()
+            )
+            if any(each.job.early_stopping_patience for each in settings):
                 say("Runs stop when validation stops improving, so it will probably take less.")
             if plan.comparison.dry_run:
                 return []
-            storage.write(plan.folder / storage.PLAN, plan.layout)
+            plan.release.write_plan(plan.layout)
             return self._run_items(items, pool)
 
 
@@ -151,7 +319,7 @@ def compare(plan: Plan) -> None:
             say(f"{done} of the {len(plan.runs)} runs are in {plan.folder} already, with these very settings.")
         failed = comparison.run() if comparison.pending else []
         if not plan.comparison.dry_run:
-            storage.write(plan.folder / storage.PLAN, plan.layout)
+            plan.release.write_plan(plan.layout)
             write_summary(plan.folder)
     if failed:
         raise InputError(

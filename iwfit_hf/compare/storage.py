@@ -1,12 +1,20 @@
-"""A comparison's files: versioned JSON, written atomically."""
+"""A comparison's files, which are versioned JSON. Nothing else in `compare` knows what earlier releases stored."""
 
 import base64
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..jobs.default_model import uses_recipe
+from ..jobs.description import describe
+from ..jobs.flags import Flags, RunSettings
+from ..jobs.migrations import ADDED_BY_VERSION_3, IN_NAMES_OF_VERSION_1, earlier_defaults
+from ..jobs.settings import Settings
+from ..jobs.transfer import transfer_settings
 from ..utils.files import read_versioned, versioned_json, write_text
+from ..utils.messages import say
 
 FORMAT_VERSION = 3
 PLAN = "plan.json"
@@ -23,6 +31,48 @@ def read(path: Path) -> JsonObject:
 
 def run_path(folder: Path, name: str) -> Path:
     return folder / "runs" / f"{name}.json"
+
+
+def read_run(path: Path) -> JsonObject:
+    """Read a run's results. What its release did not record is empty, or None."""
+    run = {"subgroups": [], "same_cluster": []} | read(path)
+    return run | {epoch: {"test_macro_f1": None} | run[epoch] for epoch in ("best", "last")}
+
+
+class Release:
+    """The release that began a folder. The folder keeps its defaults, so that the runs keep their names."""
+
+    def __init__(self, folder: Path) -> None:
+        self._plan_path = folder / PLAN
+        self._version = FORMAT_VERSION
+        if self._plan_path.exists():
+            self._version = read(self._plan_path).get("defaults_version", 1)
+        if self._version < FORMAT_VERSION:
+            say(f"{folder} was begun by an earlier release, and keeps its defaults. A new --output_dir has today's.")
+
+    def write_plan(self, layout: JsonObject) -> None:
+        write(self._plan_path, {"defaults_version": self._version} | layout)
+
+    def settings(self, flags: Flags) -> Settings:
+        """Complete a run's flags with this release's defaults."""
+        settings = transfer_settings(flags, earlier_defaults(self._version, flags), RunSettings)
+        if self._version < 3:  # No default depended on the data.
+            settings = settings.with_flags(**settings.flags)
+        return settings.with_flags(folds=0)
+
+    def naming_flags(self, settings: Settings, digests: Callable[[Path, str], dict[str, str]]) -> Flags:
+        """Return what a run's name is made from: the flags that affect its result and differ from their defaults."""
+        description = describe(settings, digests)
+        if self._version == 1:
+            description.settings.update({name: settings.flags.get(name) for name in IN_NAMES_OF_VERSION_1})
+        flags = description.without_defaults(RunSettings)
+        if self._version < 3:
+            return {name: value for name, value in flags.items() if (name, value) not in ADDED_BY_VERSION_3.items()}
+        if uses_recipe(settings):  # It replaces a default once the data is read, but not that same value if passed.
+            flags |= {
+                name: ["passed", value] for name, value in description.settings.items() if name in settings.given
+            }
+        return flags | {"defaults_version": self._version}
 
 
 def pack(mask: np.ndarray) -> str:

@@ -143,6 +143,8 @@ def _looks_like_header(rows: NumberedRows, number: int) -> bool:
     if any(as_number(name) is not None for name in names.values()):
         return False
     below = [cells for other, cells in rows.items() if other > number]
+    if not rows[number][0] and below and all(cells[0].isdigit() for cells in below):
+        return True  # pandas' index, which has no name
     for index, name in names.items():  # No row has one word where all the others have sentences.
         if name.isidentifier() and len(below) >= 10 and all(len(_cell(cells, index).split()) > 2 for cells in below):
             return True

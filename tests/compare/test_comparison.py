@@ -14,7 +14,7 @@ import pytest
 from transformers import pipeline
 
 from iwfit_hf.cli import main
-from iwfit_hf.compare import estimates, figures, row_groups, running, storage, tables, workers
+from iwfit_hf.compare import command, running, storage, tables
 from iwfit_hf.compare.summary import summarize
 from iwfit_hf.jobs.folder import lock
 
@@ -134,15 +134,15 @@ def test_of_many_groups_only_the_worst_are_drawn():
     cell["groups"] = {str(number): 5 for number in range(500)}
     for scores in (method[epoch] for method in cell["methods"].values() for epoch in ("best", "last")):
         scores["groups"] = {name: {**scores, "mean": 1 - int(name) / 500} for name in cell["groups"]}
-    labels = figures._epochs_figure(cell, "uniform").axes[1].get_yticklabels()
+    labels = tables._epochs_figure(cell, "uniform").axes[1].get_yticklabels()
     assert {int(label.get_text().partition(",")[0]) for label in labels} == set(range(488, 500))
 
 
 def test_the_estimate_adds_pretraining_to_the_runs_and_follows_the_pace_so_far(monkeypatch, capsys):
-    monkeypatch.setattr(estimates, "pretraining_seconds", lambda *_: 29)
-    monkeypatch.setattr(estimates, "run_seconds", lambda *_: 10)
-    run_item = workers._run_item
-    monkeypatch.setattr(workers, "_run_item", lambda item: replace(run_item(item), seconds=59))
+    monkeypatch.setattr(running.Measurement, "pretraining_seconds", lambda *_: 29)
+    monkeypatch.setattr(running.Measurement, "run_seconds", lambda *_: 10)
+    run_item = command._run_item
+    monkeypatch.setattr(command, "_run_item", lambda item: replace(run_item(item), seconds=59))
     compare(f"{BOTH} --methods uniform --seeds 2")
     printed = capsys.readouterr().out
     assert "will take about 49 s" in printed
@@ -197,8 +197,8 @@ def test_another_pretrained_model_is_refused_and_the_same_one_is_made_again():
 
 def test_a_killed_parallel_comparison_goes_on_to_the_result_of_a_serial_one(capsys):
     flags = f"{BOTH} --methods loss --seeds 3"
-    command = [sys.executable, "-m", "iwfit_hf", "compare", *flags.split(), "--output_dir", "out", "--jobs", "2"]
-    process = subprocess.Popen([*command, "--use_cpu"], stdout=subprocess.PIPE)
+    words = [sys.executable, "-m", "iwfit_hf", "compare", *flags.split(), "--output_dir", "out", "--jobs", "2"]
+    process = subprocess.Popen([*words, "--use_cpu"], stdout=subprocess.PIPE)
     while process.poll() is None and not list(Path("out/runs").glob("*.json")):
         time.sleep(0.02)
     process.kill()
@@ -287,9 +287,9 @@ def test_the_verdict_says_when_the_best_epoch_precedes_the_history(method, epoch
 
 def test_each_worker_gets_one_of_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,2")
-    monkeypatch.setattr(workers.torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(workers, "ProcessPoolExecutor", lambda jobs, context, start, arguments: arguments[0])
-    queue = workers.Workers(3, workers.visible_gpus()).pool
+    monkeypatch.setattr(command.torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(command, "ProcessPoolExecutor", lambda jobs, context, start, arguments: arguments[0])
+    queue = command.Workers(3, command.visible_gpus()).pool
     assert [queue.get() for _ in range(3)] == ["5", "2", "5"]
 
 
@@ -298,12 +298,12 @@ def test_groups_of_rows():
         rows = datasets.Dataset.from_dict({"text": texts, "label": labels or [0] * len(texts)})
         return rows.cast_column("label", datasets.ClassLabel(names=["usual", "odd"]))
 
-    words = row_groups.source_words(split(["The battery, the screen"]), split(["the soup"]))
+    words = running.words_of_source(split(["The battery, the screen"]), split(["the soup"]))
     test = split(["THE soup!", "soup with a Battery.", "new"], [1, 0, 1])
-    assert row_groups.by_words(test, words)["target-only"].tolist() == [True, False, True]
-    assert row_groups.rare_class(split(["a"] * 6, [0] * 5 + [1]), test)["rare class odd"].tolist() == [
+    assert running.by_words(test, words)["target-only"].tolist() == [True, False, True]
+    assert running.rare_class(split(["a"] * 6, [0] * 5 + [1]), test)["rare class odd"].tolist() == [
         True,
         False,
         True,
     ]
-    assert row_groups.rare_class(split(["a"] * 5, [0] * 4 + [1]), test) == {}
+    assert running.rare_class(split(["a"] * 5, [0] * 4 + [1]), test) == {}

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from iwfit_hf.compare import storage
-from iwfit_hf.compare.flipping import flipped
-from iwfit_hf.compare.statistics import mean_and_error, paired_difference
+from iwfit_hf.compare.command import parallel_seconds
+from iwfit_hf.compare.running import flipped
+from iwfit_hf.compare.summary import mean_and_error, paired_difference
 
 SEEDS = st.integers(0, 2**32 - 1)
 
@@ -103,3 +104,19 @@ def test_where_the_rows_are_too_few_more_seeds_are_not_advised():
     first[:, :6], second[:, 6:10] = True, True
     assert paired_difference(first, second).needs == {"seeds": 3, "rows": 1600, "margin": pytest.approx(0.02)}
     assert paired_difference(np.tile(first, 16), np.tile(second, 16)).needs is None
+
+
+def test_copies_of_the_rows_hardly_narrow_the_interval():
+    correct, baseline = outcomes(np.random.default_rng(0), 5, rows=100, by_row=0.5)
+    copies = np.arange(100).repeat(4)
+    single = paired_difference(correct, baseline)
+    copied = paired_difference(correct[:, copies], baseline[:, copies], clusters=copies)
+    assert 1 <= (copied.high - copied.low) / (single.high - single.low) < 1.15
+
+
+@pytest.mark.parametrize(
+    ("seconds", "jobs", "expected"),
+    [([10] * 3, 1, 30), ([10] * 3, 2, 20), ([10] * 3, 3, 10), ([10] * 3, 16, 10), ([100, 1, 1], 3, 100)],
+)
+def test_the_time_estimate_splits_no_run_between_workers(seconds, jobs, expected):
+    assert parallel_seconds(seconds, jobs) == expected
