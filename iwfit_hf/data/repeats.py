@@ -227,8 +227,9 @@ def _label_agreement(rows: datasets.Dataset, name: str) -> float:
     if same_value.sum() < len(rows) / 20:
         return 0
     chance = (frame["label"].value_counts(normalize=True) ** 2).sum()
+    margin = (1 - chance) / 5
     if not is_id:
         chance = max(chance, same_label[~same_value].mean())
     agreeing, pairs = same_label[same_value].sum(), same_value.sum()
-    is_clear = agreeing / pairs - chance > (1 - chance) / 5 and stats.binom.sf(agreeing - 1, pairs, chance) < 1e-4
+    is_clear = agreeing / pairs - chance > margin and stats.binom.sf(agreeing - 1, pairs, chance) < 1e-4
     return agreeing - chance * pairs if is_clear else 0

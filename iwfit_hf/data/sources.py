@@ -152,15 +152,20 @@ def _path_words(path: Path) -> list[str]:
     return [re.sub(r"(?<=\w)(data|set)$", "", word.lower()) for word in words]
 
 
-def _split_of(path: Path, aliases: dict[str, str] = _SPLIT_ALIASES) -> str | None:
-    return next((aliases[word] for word in _path_words(path) if word in aliases), None)
+def _split_of(path: Path) -> str | None:
+    return next((_SPLIT_ALIASES[word] for word in _path_words(path) if word in _SPLIT_ALIASES), None)
+
+
+def _split_beside_train(path: Path) -> str | None:
+    splits = filter(None, map(_SPLIT_ALIASES_BESIDE_TRAIN.get, reversed(_path_words(path))))
+    return _split_of(path) or next(splits, None)
 
 
 def _read_split_files(root: Path, names: list[Path], options: ReadOptions) -> TablesBySplit:
     """Read a folder of tables whose paths name their splits."""
     split_of = {name: _split_of(name) for name in names}
     if "train" in split_of.values():  # Files that name no split are then not data.
-        split_of = {name: split or _split_of(name, _SPLIT_ALIASES_BESIDE_TRAIN) for name, split in split_of.items()}
+        split_of = {name: _split_beside_train(name) for name in names}
         names = [name for name in names if split_of[name]]
     other_words = {name: sum(word not in _SPLIT_ALIASES_BESIDE_TRAIN for word in _path_words(name)) for name in names}
     budget = Budget([root / name for name in names])

@@ -1,8 +1,9 @@
 import json
+import multiprocessing
+import os
+import select
 import shlex
 import shutil
-import subprocess
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +14,13 @@ import pandas as pd
 import pytest
 from transformers import pipeline
 
-from iwfit_hf.cli import main
+from iwfit_hf.cli import main, parse_comparison
 from iwfit_hf.compare import command, running, storage, tables
+from iwfit_hf.compare.planning import Plan
 from iwfit_hf.compare.summary import summarize
 from iwfit_hf.jobs.folder import lock
 
-from tests.commands import holding, run, snapshot
+from tests.commands import forked, holding, run, snapshot
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +41,7 @@ def outcomes(pattern, out="out"):
     return [[one[key] for key in ("best", "last", "curves")] for one in stored(pattern, out)]
 
 
-def test_each_method_scores_what_the_main_job_scores(capsys):
+def test_each_method_scores_what_the_main_job_scores(in_full, capsys):
     flags = f"{BOTH} --num_train_epochs 4 --metric_for_best_model loss --greater_is_better true"  # so best is not last
     found = compare(f"{flags} --methods tgt_only src_only all stock loss+epsilon=0 --seeds 7 8")
     printed = capsys.readouterr().out
@@ -195,14 +197,17 @@ def test_another_pretrained_model_is_refused_and_the_same_one_is_made_again():
         compare(f"{BOTH} --methods uniform --seeds 3")
 
 
-def test_a_killed_parallel_comparison_goes_on_to_the_result_of_a_serial_one(capsys):
+def test_a_killed_parallel_comparison_goes_on_to_the_result_of_a_serial_one(capsys, monkeypatch):
     flags = f"{BOTH} --methods loss --seeds 3"
-    words = [sys.executable, "-m", "iwfit_hf", "compare", *flags.split(), "--output_dir", "out", "--jobs", "2"]
-    process = subprocess.Popen([*words, "--use_cpu"], stdout=subprocess.PIPE)
-    while process.poll() is None and not list(Path("out/runs").glob("*.json")):
+    context = multiprocessing.get_context("fork")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda _: context)  # Spawned workers import torch anew.
+    reader, writer = os.pipe()
+    process = forked(compare, f"{flags} --jobs 2")
+    os.close(writer)
+    while process.is_alive() and not list(Path("out/runs").glob("*.json")):
         time.sleep(0.02)
     process.kill()
-    process.communicate(timeout=120)  # the workers hold the pipe open until they too have ended
+    assert select.select([reader], [], [], 120)[0]  # The workers hold the pipe open until they too have ended.
     early = {path: path.stat().st_mtime_ns for path in Path("out/runs").glob("*.json")}
     assert 0 < len(early) < 6
     main(["report", "out"])
@@ -211,6 +216,32 @@ def test_a_killed_parallel_comparison_goes_on_to_the_result_of_a_serial_one(caps
     compare(flags, "serial")
     assert outcomes("*.json") == outcomes("*.json", "serial")
     assert early == {path: path.stat().st_mtime_ns for path in early}
+
+
+def test_no_run_is_kept_from_a_file_that_was_saved_meanwhile(monkeypatch, capsys):
+    run_method, saved = running.run_method, Path("target/train.csv")
+
+    def then_save(*arguments):
+        run_method(*arguments)
+        saved.write_text(saved.read_text().replace("negative", "neutral", 5))
+
+    monkeypatch.setattr(running, "run_method", then_save)
+    with pytest.raises(SystemExit, match="These failed.*uniform-seed1"):
+        compare(f"{ALONE} --methods uniform --seeds 2")
+    assert "Since the comparison began, the file train.csv of --target differs" in capsys.readouterr().out
+    assert [one["seed"] for one in stored("*")] == [0]
+
+
+def test_a_default_that_is_passed_names_another_run_where_the_recipe_would_replace_it():
+    line = "--target target --use_cpu --seeds 1 --methods uniform+learning_rate=5e-5 uniform+average_parameters"
+    assert len(Plan(*parse_comparison(line.split())).runs) == 3
+
+
+def test_copies_among_the_scored_rows_are_recorded():
+    rows = pd.read_csv("target/test.csv")
+    pd.concat([rows[:20], rows[3:4].assign(text=f"Hi team, {rows.text[3]}")]).to_csv("target/test.csv", index=False)
+    compare(f"{ALONE} --methods uniform --seeds 1")
+    assert stored("*")[0]["same_cluster"] == [[3, 20]]
 
 
 def test_a_comparison_is_refused_while_another_has_its_folder():
@@ -243,6 +274,8 @@ def test_a_dry_run_trains_nothing(capsys):
         ("--methods loss+epsilon=-1", "epsilon=-1.0 must be"),
         ("--seeds 0", "one number is a count"),
         ("--seeds 1 -1", "Several are seeds"),
+        ("--folds 3", "Leave out --folds"),
+        ("--methods loss+keep_together=none", "Methods share keep_together"),
         ("--push_to_hub", "no fine-tuned model to push"),
         ("--eval_strategy no", "validates after every epoch"),
         ("--tables 1", "belong to a preset"),
@@ -267,7 +300,7 @@ def test_a_folder_with_other_peoples_figures_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore:A single pass has no history")
-def test_names_stay_text_in_the_table_and_the_figures():
+def test_names_stay_text_in_the_table_and_the_figures(in_full):
     name = r"<b>$\oops$|[x]"
     shutil.copytree("target", name)
     compare(f"{ALONE} --target '{name}' --seeds 1 --num_train_epochs 1")

@@ -205,3 +205,88 @@ def test_hub_data_comes_with_its_revision(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", lambda *_: builder.as_dataset())
     assert load_text_data("someone/reviews", ReadOptions()).revision == commit
     assert load_text_data(tmp_path / "a.csv", ReadOptions()).revision is None
+
+
+TICKETS = [
+    (text.format(100 + number), label)
+    for number in range(10)
+    for text, label in [
+        ("the invoice for order {} is wrong", "billing"),
+        ("I cannot sign in to account {}", "login"),
+        ("parcel {} has not arrived yet", "shipping"),
+    ]
+]
+BY_CLASS = {label: [text for text, other in TICKETS if other == label] for _, label in TICKETS}
+OBJECTS = [{"text": text, "intent": label, "entities": []} for text, label in TICKETS]
+INTENTS = {"intents": [{"tag": label, "patterns": texts} for label, texts in BY_CLASS.items()]}
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        (table(TICKETS, ("posts", "login"), delimiter="\t"), {}),
+        (table([(n, *row) for n, row in enumerate(TICKETS)], ("", "what was said here", "what it is about")), {}),
+        (
+            table([(*row, f"Site A - Q{n % 2}") for n, row in enumerate(TICKETS)], ("feedback", "kind", "question")),
+            {"label_column": "kind"},
+        ),
+        (table([(*row, f"Site A - Q{n % 2}") for n, row in enumerate(TICKETS)], ("reply", "label", "question")), {}),
+        (table([(*row, 0, 1, 0, 5) for row in TICKETS], ("text", "kind", "edits", "views", "flags", "rating")), {}),
+        (json.dumps({"data": {"examples": OBJECTS, "synonyms": [{"value": "bill"}]}}), {}),
+        (json.dumps(BY_CLASS), {}),
+        (json.dumps(INTENTS), {"text_column": "patterns", "label_column": "tag"}),
+    ],
+    ids=["class as header", "index", "survey", "unnamed text", "constants", "deep rows", "by class", "lists of texts"],
+)
+def test_the_same_tickets_in_other_layouts(content, options, tmp_path):
+    assert sorted(read(tmp_path / "tickets", content, **options)) == sorted(TICKETS)
+    assert len(set(load_text_dataset(tmp_path / "tickets", **options)["train"]["source_row"])) == 30
+
+
+@pytest.mark.parametrize(("yes", "no"), [("True", "False"), ("1", ""), ("x", ""), ("Yes", "No"), ("✓", "")])
+def test_columns_of_ticks_are_the_labels_if_every_row_has_one(yes, no, tmp_path):
+    rows = [
+        (f"Text number {n}.", ["web", "phone"][n % 2], *(yes if letter in topics else no for letter in NAMES))
+        for n, topics in enumerate(TOPICS)
+    ]
+    header = ("text", "channel", *NAMES.values())
+    assert labels_of(tmp_path / "a.csv", table(rows, header)) == [sorted(map(NAMES.get, row)) for row in TOPICS]
+    with pytest.raises(InputError, match="could be channel or billing"):
+        labels_of(tmp_path / "a.csv", table([*rows, ("No topic.", "web", no, no, no)], header))
+
+
+def test_numpys_booleans_and_fasttexts_joined_labels(tmp_path):
+    expected = [["0", "1"], ["1"]]
+    assert labels_of(tmp_path / "a.csv", labelled(["[ True  True]", "[False  True]"])) == expected
+    assert read(tmp_path / "a.txt", "__label__0,__label__1 One.\n__label__1 Two.") == list(
+        zip(["One.", "Two."], expected)
+    )
+
+
+def test_a_rare_class_does_not_make_its_column_constant(tmp_path):
+    rows = [(f"Text number {n}.", "odd" if n == 501 else "usual", n % 2) for n in range(1000)]
+    assert labels_of(tmp_path / "a.csv", table(rows, ("text", "class", "shop"))).count("odd") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("nlu.yml", "nlu:\n- intent: billing\n", "YAML format"),
+        ("rows.txt", '<?xml version="1.0"?>\n<rows/>', "XML format"),
+        ("ids.csv", table([(n, f"Text number {n}.") for n in range(6)], ("id", "message")), "no column for labels"),
+        ("counters.csv", table([(text, 1, 0, 0) for text, _ in TICKETS], ("text", *"abc")), "no column for labels"),
+        ("words.jsonl", '{"text": ["A", "film"], "label": 1}\n' * 2, "lists of words. Join"),
+    ],
+)
+def test_what_would_be_misread_is_refused(name, content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path / name, content)
+
+
+@pytest.mark.parametrize(("name", "split"), [("validate", "validation"), ("eval", "validation"), ("holdout", "test")])
+def test_other_names_for_a_split_count_beside_train(name, split, tmp_path):
+    (tmp_path / f"SemEval_{name}.csv").write_text(table(TICKETS[24:]))
+    (tmp_path / "more.csv").write_text(table(TICKETS[:24]))
+    assert load_text_dataset(tmp_path).num_rows == {"train": 30}
+    (tmp_path / "more.csv").rename(tmp_path / "SemEval_train.csv")
+    assert load_text_dataset(tmp_path).num_rows == {"train": 24, split: 6}
