@@ -40,7 +40,7 @@ def fit_head(
     collator: Collator,
     weighting: WeightingConfig,
     args: TrainingArguments,
-    table: HistoryTable | None = None,
+    table: HistoryTable,
 ) -> None:
     """Replace the weights of the model's output layer by those of a linear model on that layer's inputs.
 
@@ -97,7 +97,7 @@ def fit_head(
     _assign(layer.weight, head.weight)
     if layer.bias is not None:
         _assign(layer.bias, head.bias)
-    if is_confirmed is not None and table is not None:
+    if is_confirmed is not None:
         known = len(rows) if rows is dataset else 0  # a stream's rows get their slots only as they arrive
         table.start_trust(margins[:known], is_confirmed[:known])
 

@@ -116,21 +116,8 @@ class LossHistory:
     def to_dataset(self) -> datasets.Dataset:
         """Return a `datasets.Dataset` with one row for each training row, in the same order.
 
-        A visit is one occasion on which a row was trained on. Means are NaN for a row with no visit.
-
-        | column | meaning |
-        |---|---|
-        | `id` | the row's own id, or else its position |
-        | `visits` | the number of visits with a finite loss |
-        | `mean_loss`, `loss_std` | the mean and the spread of the row's losses |
-        | `early_loss` | their mean, with each visit counting half as much as the one before |
-        | `last_loss`, `last_weight` | those of the last visit. A step's weights have the mean 1 |
-        | `label`, `mean_prob` | single-label tasks: the label, and its mean probability |
-        | `mean_margin` | single-label tasks: the mean of the label's logit minus the highest other logit |
-        | `rival_label` | single-label tasks: the other class that was most probable, by a running vote |
-        | `out_of_fold_margin` | `noise_robust` with `fit_head_first`: the margin under a head that never saw it |
-        | `trust` | in the same runs: the trust in the row's label after its last visit, from 0 to 1 |
-        | `losses` | every loss, under `LossHistoryCallback(keep_traces=True)` |
+        The columns are `id`, `visits`, `mean_loss`, `loss_std`, `early_loss`, `last_loss`, `last_weight`, and further
+        ones that depend on the task and the settings. The page on the loss history explains each.
         """
         ids = self._ids
         if ids.dtype == object:  # which Arrow cannot hold if they are integers of more than 64 bits

@@ -166,14 +166,9 @@ class WeightingConfig:
         return [name for name in names if getattr(self, name) is not None]
 
     @property
-    def has_fixed_weights(self) -> bool:
-        """Whether any setting gives rows weights that do not change during training."""
-        return bool(self.fixed_weight_settings)
-
-    @property
     def is_unweighted(self) -> bool:
         """Whether every row's weight is 1."""
-        return self.rule == "uniform" and not self.has_fixed_weights
+        return self.rule == "uniform" and not self.fixed_weight_settings
 
     def apply_rule(self, rows: rules.RuleInputs) -> Tensor:
         """Call the rule on `rows`, with its settings."""
@@ -203,16 +198,12 @@ def expected_task(model: nn.Module, dataset: AnyDataset) -> str | None:
     with preserved_random_state(torch.device("cpu")):  # the rows may have random augmentation
         row = dataset[0]
     label = row.get("labels", row.get("label")) if isinstance(row, Mapping) else None
+    if isinstance(label, np.ndarray | np.generic | Tensor):
+        label = label.tolist()
     if isinstance(label, list) and label and isinstance(label[0], float):
-        label = np.array(label)
-    if isinstance(label, float | np.floating | np.ndarray | Tensor) and "float" in str(
-        getattr(label, "dtype", "float")
-    ):
-        if np.ndim(label) == 1:
-            return "soft_labels" if problem_type else MULTI_LABEL
-        if num_labels is None:  # with a number of classes, it is a class id that is stored as a float
-            return "regression"
-    return problem_type
+        return "soft_labels" if problem_type else MULTI_LABEL
+    # A model with a number of classes takes a float for a class id.
+    return "regression" if isinstance(label, float) and num_labels is None else problem_type
 
 
 def resumed_config(config: WeightingConfig, is_named: bool, saved: RunNotes | None) -> WeightingConfig:
@@ -228,23 +219,19 @@ def resumed_config(config: WeightingConfig, is_named: bool, saved: RunNotes | No
 
 def describe_rule(config: WeightingConfig, default_for: str | None = None) -> str:
     """Return the console line that says how rows are weighted. `default_for` is the task, if no rule was named."""
+    text = " and by ".join([f'Weighting rows by the rule "{config.rule_name}"', *config.fixed_weight_settings])
     reason = ""
     if config.rule == "uniform" and default_for in _SHIFTED_TASKS:
         reason = f" That is the default here, since weighting by the loss would {_SHIFTED_TASKS[default_for]}."
     if config.is_unweighted:
-        return 'Weighting rows by the rule "uniform": all count alike, as in Trainer.' + reason
-    text = f'Weighting rows by the rule "{config.rule_name}"'
-    if config.has_fixed_weights:
-        text += f" and by {' and '.join(config.fixed_weight_settings)}"
-    text += ". The log's `loss` is weighted, and `plain_loss` is what Trainer would show."
-    if not config.has_fixed_weights:
-        text += ' The rule "uniform" trains as Trainer does.'
-    return text + reason
+        return f"{text}: all count alike, as in Trainer.{reason}"
+    text += f".{reason} The log's `loss` is weighted, and `plain_loss` is what Trainer would show."
+    return text if config.fixed_weight_settings else text + ' The rule "uniform" trains as Trainer does.'
 
 
 def refuse_cancelled_weights(config: WeightingConfig, rows_per_step: int) -> None:
     """Raise `InputError` if a step has one row, since normalization then cancels any fixed weight."""
-    if rows_per_step == 1 and config.has_fixed_weights:
+    if rows_per_step == 1 and config.fixed_weight_settings:
         setting = config.fixed_weight_settings[0]
         raise InputError(
             f"Weights are normalised within a step, and a step has one row, so {setting} would do nothing. Raise "
@@ -259,14 +246,11 @@ def refuse_on_streams(config: WeightingConfig, known_length: bool) -> None:
             "group_column and weights_from need all the rows before the first step, which a stream does not give. "
             "Use a Dataset, or put the weights in a weight_column."
         )
-    if get_rule_spec(config.rule).needs_history and config.id_column is None:
+    if (config.prediction_pull or get_rule_spec(config.rule).needs_history) and config.id_column is None:
+        setting = "prediction_pull" if config.prediction_pull else f'The rule "{config.rule_name}"'
         raise InputError(
-            f'The rule "{config.rule_name}" needs each row\'s history, and a stream has no row positions. Pass '
-            'weighting=WeightingConfig(id_column=...), or use the rule "loss".'
-        )
-    if config.prediction_pull and config.id_column is None:
-        raise InputError(
-            "prediction_pull needs each row's history, and a stream has no row positions. Give an id_column."
+            f"{setting} needs each row's history, and a stream has no row positions. Pass "
+            'weighting=WeightingConfig(id_column=...), or only the rule "loss".'
         )
     for name in ("burn_in_epochs", "mixing_epochs"):
         if name in get_rule_spec(config.rule).settings and getattr(config, name) is not None and not known_length:
@@ -292,10 +276,6 @@ def refuse_unsuited(config: WeightingConfig, task: str | None) -> None:
                 f"{setting} needs a {kinds} task with the stock loss, which this is not. Use another rule or a "
                 "weight_column."
             )
-
-
-def refuse_without_classes(config: WeightingConfig) -> None:
-    refuse_unsuited(config, None)
 
 
 def rule_warnings(

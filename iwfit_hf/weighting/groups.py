@@ -31,7 +31,7 @@ def subgroup_ids(groups: np.ndarray, labels: np.ndarray | None) -> np.ndarray:
 
 
 def class_ids(dataset: columns.AnyDataset, model: nn.Module) -> np.ndarray | None:
-    """Return each row's class, or None if the task does not have one class a row."""
+    """Return each row's class, or None if the task is not single-label."""
     config = getattr(model, "config", None)
     if getattr(config, "num_labels", None) == 1 or getattr(config, "problem_type", None) == "regression":
         return None
@@ -57,15 +57,8 @@ def require_repeated_groups(groups: np.ndarray, column: str) -> None:
         )
 
 
-def balancing_weights(subgroups: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Rescale the rows' weights so that every subgroup has the same total. One whose weights are all 0 keeps them."""
-    totals = np.bincount(subgroups, weights)
+def balancing_weights(groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Rescale the rows' weights so that all groups, which are numbered, have one total. A total of 0 stays."""
+    totals = np.bincount(groups, weights)
     common_total = weights.sum() / np.count_nonzero(totals)
-    return weights * common_total / np.where(totals > 0, totals, 1)[subgroups]
-
-
-def subgroup_accuracies(groups: np.ndarray, labels: np.ndarray | None, correct: np.ndarray) -> pd.DataFrame:
-    """Return the `group`, `class`, `rows` and `accuracy` of each subgroup, with the worst first."""
-    keys = {"group": groups} if labels is None else {"group": groups, "class": labels}
-    table = pd.DataFrame({**keys, "correct": correct}).groupby(list(keys)).correct.agg(rows="size", accuracy="mean")
-    return table.reset_index().sort_values(["accuracy", "rows"], ascending=[True, False], kind="stable")
+    return weights * common_total / np.where(totals > 0, totals, 1)[groups]

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from iwfit_hf import FineTuningConfig, InputError, LossHistory, WeightingConfig
-from iwfit_hf.evaluation.groups import worst_group_metrics
+from iwfit_hf.evaluation.epochs import worst_group_metrics
 from iwfit_hf.history.table import Visits
 from iwfit_hf.step.tasks import LabelMargins
 from iwfit_hf.weighting import fixed, groups
