@@ -1,1 +1,0 @@
-"""A reader for each file format, from bytes to a `SourceTable`."""

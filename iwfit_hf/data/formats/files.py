@@ -1,3 +1,0 @@
-"""Moved to `data.files`."""
-
-from ..files import *  # noqa: F403

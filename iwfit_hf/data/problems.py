@@ -1,3 +1,0 @@
-"""Moved to `labels`."""
-
-from .labels import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved to `tables`."""
-
-from .tables import *  # noqa: F403
