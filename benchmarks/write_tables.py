@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from iwfit_hf.compare import tables
-from iwfit_hf.compare.statistics import mean_and_error
+from iwfit_hf.compare.summary import mean_and_error
 
 from common import saved
 
