@@ -270,8 +270,9 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
 
 @contextmanager
 def _leaving_no_trace() -> Iterator[None]:
-    """Hide a job's console and transformers' bars, and restore the seeds and the log level that it sets."""
+    """Hide a job's console and transformers' own for a while, and restore the seeds that the job sets."""
     level = logging.get_verbosity()
+    logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
     try:

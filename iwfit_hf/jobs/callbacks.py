@@ -213,11 +213,12 @@ class StopIfDiverged(TrainerCallback):
 class DisableForValidation(TrainerCallback):
     """Turns the named arguments off during training. The training loader is built by then, so it keeps them."""
 
-    def __init__(self, args: TrainingArguments, names: list[str]) -> None:
-        self.original = {name: getattr(args, name) for name in names}
+    def __init__(self) -> None:
+        self.names = {"dataloader_drop_last"}
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        vars(args).update(dict.fromkeys(self.original, False))
+        self.original = {name: getattr(args, name) for name in self.names}
+        vars(args).update(dict.fromkeys(self.names, False))
 
     def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         vars(args).update(self.original)
@@ -260,7 +261,7 @@ class SaveOnSigterm(TrainerCallback):
 
 def stage_callbacks(args: TrainingArguments, estimate: TimeEstimate | None) -> ExtraCallbacks:
     """Return the callbacks that every training run of a job has."""
-    callbacks = ExtraCallbacks([StopIfDiverged(), DisableForValidation(args, ["dataloader_drop_last"])])
+    callbacks = ExtraCallbacks([StopIfDiverged(), DisableForValidation()])
     if args.get_process_log_level() > logging.INFO:  # else Trainer's own log is shown
         callbacks += [Console(), estimate] if estimate else [Console()]
     return callbacks

@@ -8,14 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-import numpy as np
 from accelerate.utils import broadcast_object_list
 
 from ..data.labels import SINGLE_LABEL
-from ..data.repeats import column_values, text_keys
-from ..data.splits import FOLD
+from ..data.repeats import text_keys
 from ..evaluation.passes import predict_with_model, predict_with_trainer
-from ..evaluation.problems import PROBLEMS, Scale, output_names, problem_for
+from ..evaluation.problems import Scale, output_names, problem_for
 from ..finetuning.config import changed_fields, is_word_model
 from ..history.storage import PRIVATE_FOLDER
 from ..report.groups import describe_weak_groups
@@ -25,9 +23,7 @@ from ..trainer import InstanceWeightedTrainer
 from ..utils.files import naming_file_in_errors
 from ..utils.messages import InputError, listing, plain_errors, plain_uncaught_errors, say
 from ..utils.workarounds import is_sharded, zero3_init_disabled
-from ..weighting.config import default_rule
-from ..weighting.groups import read_groups
-from . import backbones, callbacks, folder, heads, push, results, stages
+from . import backbones, callbacks, folder, folds, heads, push, results, stages
 from .arguments import (
     choose_metric,
     describe_idle_flags,
@@ -40,10 +36,9 @@ from .arguments import (
 from .backbones import Backbone
 from .encoding import PaddingCollator, report_cuts
 from .flags import Flags, JobSettings, PredictionSettings
-from .folds import BuildTrainer, CrossValidation, EpochJudge, OutOfFold, without_validation
 from .parsing import start_job
 from .predict import predict
-from .scoring import Scoring, label_counts
+from .scoring import OutOfFold, Scoring
 from .seen_texts import SeenTexts
 from .settings import Settings
 from .target import Target, read_target
@@ -92,7 +87,6 @@ class Job:
         self._record = folder.check(settings, self.args) if self.args.process_index == 0 else {}
         with zero3_init_disabled():
             self._target, self._start = self._prepare()
-        self._choose_defaults()
         if self._settings.training != settings.training:
             self.args = training_arguments(self._settings)
         for line in describe_idle_flags(self._settings):
@@ -100,11 +94,7 @@ class Job:
         self.model = self._start.model
         self.tokenizer = self._start.tokenizer
         self.finetuning = self._settings.finetuning
-        self.weighting = replace(  # with the data's spelling of classes and columns
-            self._settings.weighting,
-            class_weights=self._target.weighting.class_weights,
-            group_column=self._target.weighting.group_column,
-        )
+        self.weighting = self._target.weighting
         metric = self._settings.training["metric_for_best_model"]
         if "metric_for_best_model" in settings.given and is_job_metric(metric):
             require_known_metric(metric, self._target.problem, self._target.validates_by_group)
@@ -130,18 +120,6 @@ class Job:
     def _prepare(self) -> tuple[Target, Backbone]:
         """Read the data, build the starting model, set `_seen`, and add the defaults that depend on them."""
         raise NotImplementedError
-
-    def _choose_defaults(self) -> None:
-        """Add the defaults that depend on the labels, and on whether training may stop early."""
-        defaults: dict[str, Any] = {"rule": self._settings.weighting.rule or default_rule(self._target.problem)}
-        defaults["folds"] = self._target.folds
-        counts = label_counts(self._target)
-        if counts.accuracy_misleads:
-            defaults["metric_for_best_model"] = PROBLEMS[self._target.problem].epoch_metric(counts)
-        patience = self._settings.job.early_stopping_patience
-        if patience:  # The rules would otherwise spread their course over epochs that are never reached.
-            defaults["mixing_epochs"] = max(3, patience + 1)
-        self._settings = self._settings.with_defaults(**defaults)
 
     def _write_record(self) -> None:
         folder.write_record(self.args, self._record | {"revisions": self._target.revisions}, self._settings)
@@ -188,7 +166,7 @@ class Job:
         """Run the stages before fine-tuning, and update `model`. A stage that has finished is loaded instead."""
         raise NotImplementedError
 
-    def cross_validate(self, build_trainer: BuildTrainer) -> None:
+    def cross_validate(self, build_trainer: folds.BuildTrainer) -> None:
         """If the job is scored by folds, train a copy of the model for each. Without this call it holds rows out.
 
         Args:
@@ -200,20 +178,9 @@ class Job:
         self._prepare_fine_tuning()
         require_known_metric(self.args.metric_for_best_model, target.problem, target.validates_by_group)
         say(f"  That is {target.folds + 1} trainings: one for each fold, to score the rows, and then one on all rows.")
-        scoring = self._scoring
-        column = self.weighting.group_column
-        self._out_of_fold = scoring.out_of_fold = CrossValidation(
-            arguments=self._arguments,
-            build_trainer=build_trainer,
-            rows=[row for rows in scoring.rows.values() for row in rows],
-            folds=np.concatenate([column_values(split, FOLD) for split in scoring.splits.values()]),
-            judge=EpochJudge(
-                problem_for(self.model.config),
-                self.args.metric_for_best_model.removeprefix("eval_"),
-                read_groups(target.splits["train"], column) if column else None,
-            ),
-            patience=self._settings.job.early_stopping_patience,
-        ).run()
+        patience = self._settings.job.early_stopping_patience
+        self._out_of_fold = folds.cross_validate(self._scoring, self._arguments, build_trainer, patience)
+        self._scoring.out_of_fold = self._out_of_fold
 
     def trainer_arguments(self) -> dict[str, Any]:
         """Give the model the target's classes, and return `Trainer`'s keyword arguments for fine-tuning it.
@@ -230,10 +197,8 @@ class Job:
             job_callbacks = stages.classifier_callbacks(self.args, self._settings.job.early_stopping_patience)
         else:
             if self.model is not self._arguments["model"]:
-                raise InputError(
-                    "job.model is not the model that the folds have scored. Set it before cross_validate."
-                )
-            without_validation(self.args)
+                raise InputError("The folds have scored another job.model. Set it before cross_validate.")
+            folds.without_validation(self.args)
             job_callbacks = callbacks.stage_callbacks(self.args, estimate=None)
             job_callbacks.append(callbacks.StopAfter(self._out_of_fold.share_of_schedule))
         if self._settings.training["enable_jit_checkpoint"]:
@@ -315,13 +280,10 @@ class Job:
         target = self._target
         logits = self._scoring.calibrated_logits(trainer, self._settings.job.calibrate)
         problem = problem_for(self.model.config)
-        self._results |= {"rule": trainer.loss_history.notes.rule} | self._scoring.results(
-            trainer, logits, accuracy_before
-        )
+        self._results |= self._scoring.results(trainer, logits, accuracy_before)
         trainer.log({f"test_{name}": self._results[f"test_{name}"] for name in [*problem.metrics, "loss"]})
-        rows = save_job_rows(
-            trainer, target.splits, logits, self._settings.job.corrections or [], target.test_as_given
-        )
+        corrections = self._settings.job.corrections or []
+        rows = save_job_rows(trainer, target.splits, logits, corrections, target.test_as_given)
         self._save_model(trainer)
 
         is_main_process = trainer.is_world_process_zero()

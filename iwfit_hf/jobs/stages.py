@@ -25,14 +25,13 @@ def classifier_arguments(start: Backbone, data: Labelled, args: TrainingArgument
     """Give the model the data's classes, and return `Trainer`'s arguments. Messages call the data by `title`."""
     require_a_batch(args, len(data.splits["train"]))
     match_outputs(start.model, start.labels, data.splits["train"], data.labels, title)
+    rows = {name: encode(data, name, start.model, start.tokenizer) for name in data.splits if name != "test"}
     adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     return {
         "model": start.model,
         "args": args,
-        "train_dataset": encode(data, "train", start.model, start.tokenizer),
-        "eval_dataset": encode(data, "validation", start.model, start.tokenizer)
-        if "validation" in data.splits
-        else None,
+        "train_dataset": rows["train"],
+        "eval_dataset": rows.get("validation"),
         "processing_class": start.tokenizer,
         "data_collator": PaddingCollator.for_model(start.model, start.tokenizer),
         "compute_metrics": ComputeMetrics(problem_for(start.model.config)),
@@ -72,8 +71,9 @@ def add_classifier_callbacks(trainer: Trainer, patience: int = 0) -> None:
     if has_job_metrics and args.metric_for_best_model:
         by_group = hasattr(trainer, "weighting") and bool(trainer.weighting.group_column)
         require_known_metric(args.metric_for_best_model, trainer.compute_metrics.problem.name, by_group)
-        if not trainer.state.global_step:
-            trainer.add_callback(DisableForValidation(args, ["eval_do_concat_batches"]))  # it takes quadratic time
+        for callback in args.extra_callbacks:
+            if isinstance(callback, DisableForValidation):
+                callback.names.add("eval_do_concat_batches")  # which takes quadratic time
 
 
 def delete_checkpoints(args: TrainingArguments) -> None:

@@ -25,10 +25,11 @@ from ..data.splits import (
     with_clusters,
     with_column,
 )
-from ..history.columns import read_ids
+from ..evaluation.problems import PROBLEMS, LabelCounts
+from ..history.columns import read_id_column
 from ..report.corrections import Decisions, read_corrections
 from ..utils.messages import InputError, listing, say, suggestion
-from ..weighting.config import WeightingConfig, refuse_unsuited
+from ..weighting.config import WeightingConfig, default_rule, refuse_unsuited
 from ..weighting.fixed import open_history, require_same_length
 from ..weighting.groups import read_groups, require_repeated_groups
 from .encoding import Labelled
@@ -59,6 +60,10 @@ class Target(Labelled):
         """Whether the validation rows have groups, so that the worst one can choose the best epoch."""
         validation = self.splits["train" if self.folds else "validation"]
         return self.problem == SINGLE_LABEL and self.weighting.group_column in validation.column_names
+
+    @property
+    def label_counts(self) -> LabelCounts:
+        return LabelCounts.from_split(self.splits["train"], self.weighting)
 
     @property
     def unseen_test(self) -> np.ndarray | None:
@@ -112,7 +117,7 @@ def _resolve_weighting(config: WeightingConfig, train: datasets.Dataset) -> tupl
     if config.id_column:
         matches = [name for name in train.column_names if normalize_name(name) == normalize_name(config.id_column)]
         columns[config.id_column] = matches[0] if matches else config.id_column
-        read_ids(train, columns[config.id_column])  # raises if they are missing or repeat
+        read_id_column(train, columns[config.id_column])  # raises if they are missing or repeat
     config = replace(config, class_weights=_by_label(config.class_weights, label_names(train)))
     if config.group_column:
         column = require_column(train.column_names, config.group_column, "--group_column")
@@ -242,6 +247,19 @@ def read_target(source: Source, settings: Settings, saved_model: str | None, fol
         weighting=weighting,
         folds=folds,
     )
+
+
+def with_label_defaults(settings: Settings, target: Target) -> tuple[Settings, Target]:
+    """Add the last defaults: those that depend on the labels and on early stopping. The target gets the weighting."""
+    defaults: dict[str, Any] = {"rule": settings.weighting.rule or default_rule(target.problem), "folds": target.folds}
+    if target.label_counts.accuracy_misleads:
+        defaults["metric_for_best_model"] = PROBLEMS[target.problem].epoch_metric(target.label_counts)
+    patience = settings.job.early_stopping_patience
+    if patience:  # The mixing rules would otherwise spread their course over epochs that are never reached.
+        defaults["mixing_epochs"] = max(3, patience + 1)
+    settings = settings.with_defaults(**defaults)
+    as_in_the_data = {name: getattr(target.weighting, name) for name in ("class_weights", "group_column")}
+    return settings, replace(target, weighting=replace(settings.weighting, **as_in_the_data))
 
 
 def refuse_labels_without_training(target: Target, earlier_labels: list[str]) -> None:

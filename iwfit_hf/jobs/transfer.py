@@ -23,7 +23,7 @@ from ..finetuning.upper_layers import stored_states
 from ..models.tokenizer import train_word_tokenizer, warn_of_unknown_tokens
 from ..models.vectors import load_word_vectors, vector_size
 from ..trainer import InstanceWeightedTrainer
-from ..utils.messages import say
+from ..utils.messages import counted, say
 from ..utils.workarounds import is_sharded, zero3_init_disabled
 from . import backbones, default_model, folder
 from .arguments import choose_metric, stage_arguments
@@ -35,7 +35,7 @@ from .job import Job
 from .seen_texts import HELD_OUT, SeenTexts, held_out_keys, without_texts
 from .settings import AUTO, Settings, parse_pairs
 from .stages import classifier_arguments, stage_results, train_stage
-from .target import Target, read_target, refuse_labels_without_training
+from .target import Target, read_target, refuse_labels_without_training, with_label_defaults
 
 WORD_MODEL_DEFAULTS = {  # those of the paper, for the LSTM and the CNN
     "learning_rate": 1e-3,
@@ -218,13 +218,12 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     has_trust = target.problem == SINGLE_LABEL and settings.finetuning.fit_head_first and not weighs_groups
     if has_trust and reads_mean(config) and default_model.is_default_encoder(name, config):
         settings = settings.with_defaults(rule="noise_robust")
-        target = replace(target, weighting=replace(target.weighting, rule=settings.weighting.rule))
 
     finetuning = settings.finetuning
     with frozen(start.model, finetuning.freeze):
         if finetuning.layerwise_lr_decay or finetuning.gradual_unfreezing or finetuning.layer_groups:
             say(str(find_layer_groups(start.model, finetuning.layer_groups)))
-    return Prepared(settings, target, source, start)
+    return Prepared(*with_label_defaults(settings, target), source, start)
 
 
 def pretrain(
@@ -291,7 +290,7 @@ class TransferJob(Job):
             self._results |= results
             rows = len(self._source.splits["train"])
             epochs = self._settings.job.source_epochs
-            self._stages.append(f"Pre-trained on {rows:,} labelled source rows, for {epochs:g} epochs.")
+            self._stages.append(f"Pre-trained on {rows:,} labelled source rows, for {counted(epochs, 'epoch')}.")
 
     def finish(self, trainer: InstanceWeightedTrainer, accuracy_before: float) -> dict[str, Any]:
         results = super().finish(trainer, accuracy_before)

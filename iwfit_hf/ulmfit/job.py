@@ -30,11 +30,11 @@ from ..jobs.job import Job
 from ..jobs.seen_texts import HELD_OUT, SeenTexts, held_out_keys
 from ..jobs.settings import AUTO, Settings
 from ..jobs.stages import classifier_arguments, save_stage, stage_results, train_stage
-from ..jobs.target import Target, read_target, refuse_labels_without_training
+from ..jobs.target import Target, read_target, refuse_labels_without_training, with_label_defaults
 from ..models import AWDLSTMConfig, AWDLSTMForCausalLM
 from ..models.tokenizer import extend_vocabulary, train_word_tokenizer, warn_of_unknown_tokens
 from ..trainer import InstanceWeightedTrainer
-from ..utils.messages import InputError, say
+from ..utils.messages import InputError, counted, say
 from ..utils.workarounds import is_sharded
 from .language_model import (
     grow_embedding,
@@ -155,9 +155,8 @@ class ULMFiTJob(Job):
         decay = self._settings.finetuning.layerwise_lr_decay or default_decay(len(groups))
         say(f"{groups}\nEach group's learning rate is {decay:.3g} times that of the group above it.")
         fit_head_first = can_fit_head(start.model.config, pretrained=True)
-        self._settings = self._settings.with_flags(layerwise_lr_decay=decay).with_defaults(
-            fit_head_first=fit_head_first
-        )
+        settings = self._settings.with_flags(layerwise_lr_decay=decay).with_defaults(fit_head_first=fit_head_first)
+        self._settings, target = with_label_defaults(settings, target)
         return target, start
 
     def _read_texts(self, target: Target) -> None:
@@ -235,7 +234,7 @@ class ULMFiTJob(Job):
             self._run_language_stage("general", self._corpus, self._corpus_validation)
             self._stages.append(
                 f"ULMFiT, stage one: a language model, trained on {len(self._corpus):,} general texts for "
-                f"{job.general_epochs:g} epochs."
+                f"{counted(job.general_epochs, 'epoch')}."
             )
         if isinstance(self._language_models["forward"], AWDLSTMForCausalLM):
             self._add_target_words()
@@ -246,7 +245,7 @@ class ULMFiTJob(Job):
             self._run_language_stage("target", self._texts, list(all_texts(self._target.splits["validation"])))
             self._stages.append(
                 f"ULMFiT, stage two: a language model, fine-tuned on {len(self._texts):,} texts of the task for "
-                f"{job.lm_epochs:g} epochs."
+                f"{counted(job.lm_epochs, 'epoch')}."
             )
         if job.bidirectional:
             self._train_backward_classifier()

@@ -40,6 +40,11 @@ def listing(names: Iterable[object], max_items: int = 20) -> str:
     return f"{joined} and {len(texts) - max_items:,} more" if len(texts) > max_items else joined
 
 
+def counted(number: float, noun: str) -> str:
+    """Return "1 epoch" or "2 epochs"."""
+    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+
+
 def duration(seconds: float) -> str:
     """Format a time in seconds, minutes or hours."""
     if seconds < 90:

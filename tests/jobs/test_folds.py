@@ -133,7 +133,7 @@ def test_a_script_without_the_call_holds_rows_out_unless_the_user_asked_for_fold
 
 def test_corrected_rows_are_scored_in_both_forms(rows):
     wrong = {"negative": "positive", "positive": "neutral", "neutral": "negative"}
-    changed = rows[:12].assign(correction=[*rows.label[:10].map(wrong), "drop", "drop"])
+    changed = rows[:12].assign(correction=[*rows.label[:10].map(wrong), "(drop)", "(drop)"])
     changed.assign(source_file="rows.csv", source_row=range(2, 14)).to_csv("corrections.csv", index=False)
     results = run(f"train {FLAGS} --corrections corrections.csv")
     assert (results["test_samples"], results["test_samples_as_given"]) == (88, 90)
@@ -172,7 +172,7 @@ def test_folds_score_other_problem_types_in_the_datas_units(kind, rows):
 @pytest.mark.slow
 def test_two_processes_score_as_one_with_twice_the_batch():
     save_backbone(bert().bert)
-    flags = f"{FLAGS} --model_name_or_path backbone --optim sgd --learning_rate 0.1 --num_train_epochs 2 --folds 2"
+    flags = f"{FLAGS} --model_name_or_path backbone --optim sgd --learning_rate 0.1 --num_train_epochs 3 --folds 2"
     launch(ROOT / "examples/run_iwfit.py", *flags.split(), "--output_dir", "out", "--use_cpu")
     one = run(f"train {flags} --per_device_train_batch_size 64", "one")
     assert json.loads(Path("out/all_results.json").read_text())["test_loss"] == pytest.approx(one["test_loss"], 1e-4)

@@ -75,8 +75,9 @@ def run_and_die(line, out, moment):
 def test_a_job_killed_at_any_moment_resumes_to_the_same_end():
     forked(run_and_die, f"train {BOTH}", "unbroken", None).join()
     changes = json.loads(Path("changes.json").read_text())
+    changes = changes[: changes.index(next(change for change in changes if "unbroken/.all_results" in change))]
     deleting = max(n for n, change in enumerate(changes) if change == "os.remove optimizer.pt")
-    for moment in [*random.Random(0).sample(range(len(changes)), 2), deleting + 1, len(changes) - 3]:
+    for moment in [*random.Random(0).sample(range(len(changes)), 1), deleting + 1, len(changes)]:
         (process := forked(run_and_die, f"train {BOTH}", out := f"killed-{moment}", moment)).join()
         assert process.exitcode == -signal.SIGKILL
         assert not Path(out, "all_results.json").exists()

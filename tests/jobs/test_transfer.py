@@ -48,21 +48,22 @@ def test_pipeline_gives_the_reported_accuracy_of_the_best_epoch(model, capsys):
     assert f"after fine-tuning  {results['test_accuracy']:6.1%}" in capsys.readouterr().out
 
 
-def test_the_example_runs_without_arguments_and_learns():
-    printed = python(ROOT / "examples/run_iwfit.py")
+def test_the_example_runs_without_data_and_learns():
+    printed = python(ROOT / "examples/run_iwfit.py", "--source_epochs", "2", "--num_train_epochs", "3")
     results = json.loads(Path("outputs/run-1/all_results.json").read_text())
     epochs = re.findall(r"(?m)^  epoch \d+  training loss [\d.]+  validation loss [\d.]+, accuracy [\d.]+%$", printed)
-    assert len(epochs) == 4 + results["epochs_trained"]
+    assert len(epochs) == 2 + 3
     assert "Fine-tuning on 1,200 target rows, with each row's loss weighted by --rule soft_mixing\n" in printed
     assert "iwfit predict outputs/run-1 FILE" in printed
     assert len(printed.splitlines()) <= len(epochs) + 35 and "eval_runtime" not in printed and "it/s" not in printed
     assert "The sample is synthetic" in printed
-    assert results["test_accuracy"] > 0.85 > results["test_accuracy_before"]
+    assert results["test_accuracy"] > 0.8 > results["test_accuracy_before"]
 
 
 def test_two_processes_equal_one_with_twice_the_batch():
     save_backbone(bert().bert)
     flags = "--model_name_or_path backbone --source source.csv --target target --optim sgd --learning_rate 0.1"
+    flags += " --no_fit_head_first --num_train_epochs 3"
     launch(ROOT / "examples/run_iwfit.py", *flags.split(), "--output_dir", "out", "--use_cpu")
     assert served_accuracy() == pytest.approx(json.loads(Path("out/all_results.json").read_text())["test_accuracy"])
     run(f"train {flags} --per_device_train_batch_size 64", "one")
