@@ -142,7 +142,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         if self.verbose:
             word_model = is_word_model(self._predictor.model.config)
             scores = results.score_lines(self.results_, self._predictor.problem)
-            say("\n".join([*scores, *results.diagnosis(self.results_, word_model)]))
+            say("\n".join([*scores, *results.diagnosis(self.results_, len(self.classes_), word_model)]))
         return self
 
     def _flags(self) -> dict[str, Any]:

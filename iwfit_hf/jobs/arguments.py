@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments, get_scheduler, is_torch_xla_available
 from transformers.integrations import get_reporting_integration_callbacks
 
-from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
+from ..evaluation.epochs import SMOOTHED_METRIC, WORST_GROUP_METRIC
 from ..evaluation.problems import PROBLEMS
 from ..step.setup import check_schedule
 from ..utils.messages import InputError, listing
@@ -186,16 +186,21 @@ def choose_metric(args: TrainingArguments, settings: Settings, problem: str, by_
         args.greater_is_better = settings.training.get("greater_is_better", args.greater_is_better)
 
 
-def require_a_batch(args: TrainingArguments, rows: int) -> None:
+def require_trainable(args: TrainingArguments, model: PreTrainedModel, rows: int) -> None:
+    """Refuse the arguments under which that model could not learn from so many rows."""
     if args.dataloader_drop_last and rows < args.train_batch_size * args.world_size:
         raise InputError(
             f"--dataloader_drop_last leaves no batch of {rows} rows. Leave it out, or lower the batch size."
         )
-
-
-def require_checkpointing_support(args: TrainingArguments, model: PreTrainedModel) -> None:
-    is_asked = args.gradient_checkpointing or getattr(args, "activation_checkpointing", None)
-    if is_asked and not model.supports_gradient_checkpointing:
+    least = getattr(model, "min_train_batch_size", 1)
+    if args.per_device_train_batch_size < min(least, rows):
+        raise InputError(
+            "The model's head has batch norm, which does not learn from batches of "
+            f"{args.per_device_train_batch_size} rows, however many are accumulated. Set "
+            f"--per_device_train_batch_size to {least} or more, and lower --gradient_accumulation_steps instead."
+        )
+    uses_checkpointing = args.gradient_checkpointing or getattr(args, "activation_checkpointing", None)
+    if uses_checkpointing and not model.supports_gradient_checkpointing:
         raise InputError(f"{type(model).__name__} cannot checkpoint its activations. Leave out that flag.")
 
 

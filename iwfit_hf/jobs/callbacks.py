@@ -21,7 +21,7 @@ from transformers import (
 from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils import is_in_notebook
 
-from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC
+from ..evaluation.epochs import SMOOTHED_METRIC, WORST_GROUP_METRIC
 from ..evaluation.problems import problem_for
 from ..evaluation.scores import TITLES, format_metric
 from ..utils.messages import InputError, duration, say

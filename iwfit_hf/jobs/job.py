@@ -28,9 +28,8 @@ from .arguments import (
     choose_metric,
     describe_idle_flags,
     is_job_metric,
-    require_a_batch,
-    require_checkpointing_support,
     require_known_metric,
+    require_trainable,
     training_arguments,
 )
 from .backbones import Backbone
@@ -99,8 +98,7 @@ class Job:
         if "metric_for_best_model" in settings.given and is_job_metric(metric):
             require_known_metric(metric, self._target.problem, self._target.validates_by_group)
         choose_metric(self.args, self._settings, self._target.problem, self._target.validates_by_group)
-        require_a_batch(self.args, len(self._target.splits["train"]))
-        require_checkpointing_support(self.args, self.model)
+        require_trainable(self.args, self.model, len(self._target.splits["train"]))
         if self.args.process_index == 0:
             if "output_dir" not in settings.given:
                 self.args.output_dir = folder.reserve_default_folder()

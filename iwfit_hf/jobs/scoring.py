@@ -9,8 +9,8 @@ from transformers import EvalPrediction, PreTrainedModel, Trainer, TrainingArgum
 
 from ..data.repeats import column_values
 from ..data.splits import CLUSTER, FOLD
-from ..evaluation.epochs import ComputeMetrics, epoch_score
-from ..evaluation.groups import SMOOTHED_METRIC, WORST_GROUP_METRIC, worst_group_metrics
+from ..evaluation.baseline import baseline_results
+from ..evaluation.epochs import SMOOTHED_METRIC, WORST_GROUP_METRIC, ComputeMetrics, epoch_score, worst_group_metrics
 from ..evaluation.passes import predict_with_trainer
 from ..evaluation.problems import problem_for
 from ..evaluation.scores import Predictions
@@ -160,7 +160,7 @@ class Scoring:
         else:
             pairs = [(train, self.splits["test"])]
         is_weighted = bool(self.target.weighting.weight_column)
-        return results.baseline_results(self.target.label_counts, pairs, seed, is_weighted)
+        return baseline_results(self.target.label_counts, pairs, seed, is_weighted)
 
 
 def finite_logits(trainer: Trainer, rows: list[dict]) -> np.ndarray:

@@ -12,7 +12,7 @@ from ..evaluation.problems import problem_for
 from ..trainer import InstanceWeightedTrainer
 from ..utils.files import follow_umask, weight_files
 from ..utils.workarounds import ExtraCallbacks, add_extra_callbacks, forget_deepspeed_plugin, unprepare
-from .arguments import require_a_batch, require_known_metric
+from .arguments import require_known_metric, require_trainable
 from .backbones import Backbone
 from .callbacks import DisableForValidation, StopWhenValidationStalls, TimeEstimate, stage_callbacks
 from .encoding import Labelled, PaddingCollator, encode, only_logits
@@ -23,7 +23,7 @@ from .target import Target
 
 def classifier_arguments(start: Backbone, data: Labelled, args: TrainingArguments, title: str) -> dict[str, Any]:
     """Give the model the data's classes, and return `Trainer`'s arguments. Messages call the data by `title`."""
-    require_a_batch(args, len(data.splits["train"]))
+    require_trainable(args, start.model, len(data.splits["train"]))
     match_outputs(start.model, start.labels, data.splits["train"], data.labels, title)
     rows = {name: encode(data, name, start.model, start.tokenizer) for name in data.splits if name != "test"}
     adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}

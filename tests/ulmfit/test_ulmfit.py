@@ -25,24 +25,25 @@ def corpus(sample):
 @pytest.mark.filterwarnings("ignore:A single pass has no history")
 def test_three_stages_in_both_directions_and_a_start_from_each(corpus):
     results = run(
-        "ulmfit --general corpus.txt --target target --bidirectional --general_epochs 3 --num_train_epochs 4"
+        "ulmfit --general corpus.txt --target target --bidirectional --general_epochs 3 --lm_epochs 0.2 "
+        "--num_train_epochs 1 --max_train_samples 96"
     )
     assert served_accuracy() == pytest.approx(results["test_accuracy"])
     assert results["general_lm_perplexity"] < results["general_lm_unigram_perplexity"]
     assert results["general_backward_lm_perplexity"] < results["general_backward_lm_unigram_perplexity"]
 
     again = run(
-        "ulmfit --model_name_or_path out/_stages/target --target target --lm_epochs 0 --num_train_epochs 4", "again"
+        "ulmfit --model_name_or_path out/_stages/target --target target --lm_epochs 0 --num_train_epochs 1 "
+        "--max_train_samples 96",
+        "again",
     )
     assert again["test_accuracy"] == results["forward_test_accuracy"]
-    further = run(
-        "train --model_name_or_path out --target target --num_train_epochs 1 --gradual_unfreezing", "further"
-    )
+    further = run("train --model_name_or_path out --target target --max_steps 1 --gradual_unfreezing", "further")
     assert further["test_accuracy_before"] == results["test_accuracy"]
 
 
 def test_the_vocabulary_carries_over_and_unlabelled_rows_count(corpus):
-    run("ulmfit --general corpus.txt --target target --lm_epochs 0 --num_train_epochs 1")
+    run("ulmfit --general corpus.txt --target target --lm_epochs 0 --max_steps 1")
     with open("target/train.csv", "a") as file:
         file.write("Quokka quokka.,\n")
     with open("target/test.csv", "a") as file:
@@ -112,3 +113,9 @@ def test_a_job_from_the_general_stage_scores_no_text_of_its_corpus(sample):
     trained = rows.text[:142]  # the last twentieth is held out
     assert (saved["iwfit:split"] != "train").sum() > 20
     assert not saved.text[saved["iwfit:split"] != "train"].isin(trained).any()
+
+
+def test_batches_too_small_for_the_heads_batch_norm_are_refused_before_any_stage():
+    with pytest.raises(SystemExit, match="batch norm.*batches of 2 rows.*to 8 or more"):
+        run("ulmfit --target target --per_device_train_batch_size 2 --gradient_accumulation_steps 16")
+    assert not Path("out").exists()
