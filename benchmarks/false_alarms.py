@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import stats
 
-from iwfit_hf.compare.statistics import paired_difference
+from iwfit_hf.compare.summary import paired_difference
 
 from common import save
 

@@ -18,11 +18,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from transformers import AutoModel, AutoTokenizer
 
-from iwfit_hf import LossHistory
 from iwfit_hf.cli import main as iwfit
-from iwfit_hf.report.saved_rows import load_rows
-from iwfit_hf.report.sections import SingleLabelSection
-from iwfit_hf.report.table import join_history
 
 from common import RESULTS, grid, save, saved
 
@@ -33,7 +29,7 @@ MODELS = {
     "minilm": f"{MINILM} --max_seq_length 64 --learning_rate 1e-4 --num_train_epochs 1 --rule uniform",
 }
 RANKED = ["noisy-cnn", "noisy-bert", "rare-cnn", "rare-bert", "trec-cnn", "yelp-cnn", "rules-cnn", "noisy-minilm"]
-BY_DEFAULT_JOB = ["banking-1500", "noisy-1200", "banking-400", "noisy-400"]
+BY_DEFAULT_JOB = ["banking-1500", "noisy-1200"]
 FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
 
 
@@ -128,7 +124,7 @@ def rank_by_report(name: str, data: Path, work: Path) -> dict:
 
 
 def rank_by_default_job(name: str, data: Path, work: Path) -> dict:
-    """The default job's ranking, with and without its out-of-fold evidence: the first trust, or the job's folds."""
+    """The ranking of the default job, which weights rows by their trust, and of the same job without weights."""
     task, count = name.split("-")
     if task == "banking":
         rows = pd.read_parquet(data / "intents/banking77/train.parquet")
@@ -137,39 +133,31 @@ def rank_by_default_job(name: str, data: Path, work: Path) -> dict:
     else:
         rows = splits(task, data)[0][: int(count)]
     folder = work / f"default-{name}"
-    if not (folder / "out/all_results.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        rows[["text", "label"]].to_parquet(folder / "rows.parquet", index=False)
-        iwfit(f"train --target {folder}/rows.parquet --output_dir {folder}/out --max_seq_length 48".split())
-    table = report(folder / "out")
-    history = LossHistory.load(folder / "out")
-    joined = join_history(load_rows(folder / "out", history), history, None)
-    dropped = ["out_of_fold_margin", "trust"]
-    if "iwfit:logits" in joined.column_names:
-        dropped += ["logits", "final_loss"]
-    joined = joined.select([column for column in joined.column_names if column.removeprefix("iwfit:") not in dropped])
-    without = SingleLabelSection().label_columns(joined, history.notes.labels)
-    is_training = (table.split == "train").to_numpy()
-    rows = rows.iloc[table.source_row[is_training] - 1]
-    qualities = {}
-    for key, found in [("report", table), ("without", without)]:
-        scores, marks = (np.asarray(found[column])[is_training] for column in ("error_score", "likely_wrong"))
-        qualities[key] = ranking_quality(rows, scores, marks.sum())
-    return {"rows": len(rows), "wrong": int((rows.label != rows.true_label).sum()), **qualities}
+    folder.mkdir(parents=True, exist_ok=True)
+    rows[["text", "label"]].to_parquet(folder / "rows.parquet", index=False)
+    found = {}
+    for key, flags in [("out", ""), ("uniform", "--rule uniform")]:
+        if not (folder / key / "all_results.json").exists():
+            line = f"train --target {folder}/rows.parquet --output_dir {folder / key} --max_seq_length 48 {flags}"
+            iwfit(line.split())
+        table = report(folder / key).query("split == 'train'")
+        trained = rows.iloc[table.source_row - 1]
+        found[key] = ranking_quality(trained, table.error_score.to_numpy(), table.likely_wrong.sum())
+    wrong = int((trained.label != trained.true_label).sum())
+    return {"rows": len(trained), "wrong": wrong, "trust": found["out"], "uniform": found["uniform"]}
 
 
 def default_job_table() -> str:
-    titles = {"banking": "banking77, 20% flipped", "noisy": "NoisyAG-News"}
+    titles = {"banking": "banking77, 20% flipped", "noisy": "NoisyAG-News, real wrong labels"}
     lines = []
     for name, result in saved("label_errors_default").items():
-        task, count = name.split("-")
-        line = [titles[task], "five folds" if int(count) < 1000 else "first trust"]
-        line.append(f"{result['wrong']:,} of {result['rows']:,}")
+        line = [titles[name.split("-")[0]], f"{result['wrong']:,} of {result['rows']:,}"]
         for figure, number_format in [("auroc", ".3f"), ("top_100", ","), ("estimate", ",")]:
-            line += [format(result[key][figure], number_format) for key in ("report", "without")]
+            line += [format(result[key][figure], number_format) for key in ("trust", "uniform")]
         lines.append(line)
-    figures = ["AUROC", "without", "wrong in the top 100", "without", "estimate", "without"]
-    return grid(["labels", "out-of-fold evidence", "wrong", *figures], lines)
+    return grid(
+        ["labels", "wrong", "AUROC", "uniform", "wrong in the top 100", "uniform", "estimate", "uniform"], lines
+    )
 
 
 def rank_by_cleanlab(name: str, data: Path, work: Path) -> dict:

@@ -20,7 +20,7 @@ from ..weighting.fixed import REVIEWED
 from ..weighting.groups import read_groups
 from .groups import may_hold_groups
 from .sections import SECTIONS, RowDecoder, Section
-from .table import PREFIX, Columns, id_columns, join_history
+from .table import PREFIX, Columns, join_history
 
 if TYPE_CHECKING:
     from ..trainer import InstanceWeightedTrainer
@@ -49,7 +49,7 @@ def gather_rows(trainer: "InstanceWeightedTrainer", texts: Sequence[str] | None)
     if not columns:
         section = section_for_history(history)
     if is_reorderable:
-        columns |= id_columns(row_ids(dataset, weighting.id_column))
+        columns |= _id_columns(dataset, weighting.id_column)
     train = _as_table("train", columns) if columns else None
     parts = [_add_columns(join_history(train, history, texts, order), carried)]
     if sft_rows is not None:
@@ -62,7 +62,7 @@ def gather_rows(trainer: "InstanceWeightedTrainer", texts: Sequence[str] | None)
         columns = _predict_columns(trainer, dataset, section)
         if not columns:
             continue
-        columns |= id_columns(row_ids(dataset, weighting.id_column))
+        columns |= _id_columns(dataset, weighting.id_column)
         rows = _as_table("eval_train" if name == "train" else name, columns)
         rows = _add_columns(rows, _carried_columns(dataset, weighting.group_column))
         if "text" not in rows.column_names:
@@ -94,6 +94,11 @@ def _predict_columns(trainer: "InstanceWeightedTrainer", dataset: AnyDataset | N
         return {}
     decoder = RowDecoder(dataset, tokenizer_of(trainer), trainer.loss_history.notes.labels)
     return section.to_columns(output.predictions, output.label_ids, decoder)
+
+
+def _id_columns(dataset: AnyDataset, id_column: str | None) -> Columns:
+    ids = row_ids(dataset, id_column)
+    return {"id": pa.array(ids), "own_id": pa.repeat(ids.name is not None, len(ids))}
 
 
 def _as_table(split: str, columns: Columns) -> pa.Table:

@@ -160,7 +160,6 @@ def _class_tables(frame: pd.DataFrame, train: pd.DataFrame, label_names: list[st
     worst_first = summary.loc[classes].sort_values(["recall", "disputed"], ascending=[True, False])
 
     judged = held_out if len(held_out) else train
-    description = "rows that the model did not train on" if len(held_out) else "training rows, over the epochs"
     counts = judged.groupby(["label", "preferred_label"]).size()
     columns = list(dict.fromkeys([*classes, *judged.preferred_label.unique()]))[: 2 * MAX_MATRIX_CLASSES]
     matrix = []
@@ -170,7 +169,7 @@ def _class_tables(frame: pd.DataFrame, train: pd.DataFrame, label_names: list[st
     return {
         "classes": worst_first[:MAX_CLASSES].reset_index().to_dict("records"),
         "class_count": train.label.nunique(),
-        "judged": description,
+        "has_held_out": bool(len(held_out)),
         "matrix_columns": columns,
         "numbered_columns": sum(max(len(name), 4) for name in columns) > 40,  # Their names would not fit.
         "matrix": matrix,

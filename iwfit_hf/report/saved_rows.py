@@ -34,18 +34,11 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 3
 ROWS_FILE = "rows.parquet"
 TEST_AS_GIVEN_FILE = "test_as_given.parquet"  # the scored rows before corrections, if those changed any
-BATCH_SIZE = 1000
 
 
 def run_id(history: LossHistory) -> str:
     """Return a checksum of the run's losses, which tells it from another run in the same folder."""
     return str(zlib.crc32(history.table.column("mean_loss").tobytes()))
-
-
-def _class_ids(split: datasets.Dataset, problem: Problem) -> list[int]:
-    """Return the model's id for each of the split's classes."""
-    ids = {name: number for number, name in enumerate(problem.output_names)}
-    return [ids[name] for name in label_names(split)] if problem.has_classes else []
 
 
 def _model_labels(labels: pa.Array, class_ids: list[int]) -> pa.Array:
@@ -56,14 +49,15 @@ def _model_labels(labels: pa.Array, class_ids: list[int]) -> pa.Array:
     return ids.take(labels) if class_ids else labels
 
 
-def _columns_from_logits(split: datasets.Dataset, logits: np.ndarray, problem: Problem) -> Columns:
+def _report_columns(labels: list, class_ids: list[int], logits: np.ndarray, problem: Problem) -> Columns:
     section = SECTIONS[problem.name]
-    class_ids = _class_ids(split, problem)
-    labels = torch.from_numpy(np.array([problem.encode(label, class_ids) for label in split["label"][:]]))
-    outputs = torch.tensor(problem.calibrated_logits(logits))
-    batches = labels.split(BATCH_SIZE)
-    reduced = [section.reduce_outputs(*batch).numpy() for batch in zip(outputs.split(BATCH_SIZE), batches)]
-    return section.to_columns(reduced, [batch.numpy() for batch in batches], RowDecoder())
+    encoded = np.array([problem.encode(label, class_ids) for label in labels])
+    batches = zip(torch.tensor(problem.calibrated_logits(logits)).split(1000), torch.tensor(encoded).split(1000))
+    reduced = [section.reduce_outputs(*batch).numpy() for batch in batches]
+    columns = section.to_columns(reduced, [encoded], RowDecoder())
+    if "prediction" in columns:
+        columns["prediction"] = problem.decode_logits(logits)  # in the data's units
+    return columns
 
 
 def _with_ids(rows: pa.Table, id_column: str = "id") -> pa.Table:
@@ -73,13 +67,15 @@ def _with_ids(rows: pa.Table, id_column: str = "id") -> pa.Table:
     return rows.append_column(PREFIX + "id", rows[own] if own else pa.array(splits.groupby(splits).cumcount()))
 
 
-def _split_table(name: str, split: datasets.Dataset, columns: Columns, problem: Problem) -> pa.Table:
+def _split_table(name: str, split: datasets.Dataset, problem: Problem, logits: np.ndarray | None = None) -> pa.Table:
+    """Return the split's rows, with the classes as the model numbers them, and the report's columns for the logits."""
     # A selection of rows has a chunk for each, and Arrow compiles a regular expression anew for each chunk.
     rows = split.with_format("arrow")[:].replace_schema_metadata().combine_chunks()
-    labels = _model_labels(rows["label"].combine_chunks(), _class_ids(split, problem))
+    model_ids = {label: number for number, label in enumerate(problem.output_names)}
+    class_ids = [model_ids[label] for label in label_names(split)] if problem.has_classes else []
+    columns = {} if logits is None else _report_columns(rows["label"].to_pylist(), class_ids, logits, problem)
+    labels = _model_labels(rows["label"].combine_chunks(), class_ids)
     rows = rows.set_column(rows.column_names.index("label"), "label", labels)
-    if "prediction" in columns:
-        columns = columns | {"prediction": problem.decode_logits(np.asarray(columns["prediction"]))}
     for column, values in {"split": pa.repeat(name, len(rows)), **columns}.items():
         if column != "label":
             rows = rows.append_column(PREFIX + column, pa.array(values))
@@ -123,16 +119,13 @@ def save_job_rows(
 
     folder = Path(trainer.args.output_dir)
     hide_private_files(folder)
-    parts = {
-        name: _split_table(name, split, _columns_from_logits(split, logits[name], problem), problem)
-        for name, split in splits.items()
-    }
+    parts = {name: _split_table(name, split, problem, logits[name]) for name, split in splits.items()}
     if is_out_of_fold:
         parts["train"] = _with_logits(parts["train"], logits["train"], problem)
     rows = _with_ids(stack(list(parts.values())), trainer.weighting.id_column or "id")
     _write(rows, folder / PRIVATE_FOLDER / ROWS_FILE, trainer.loss_history, corrections)
     if uncorrected is not None:
-        as_given = _split_table("test", uncorrected, {}, problem)
+        as_given = _split_table("test", uncorrected, problem)
         if is_out_of_fold:
             as_given = _with_logits(as_given, logits["uncorrected"], problem)
         _write(as_given, folder / PRIVATE_FOLDER / TEST_AS_GIVEN_FILE, trainer.loss_history, [])

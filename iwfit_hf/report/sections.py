@@ -14,7 +14,7 @@ from ..history.columns import AnyDataset
 from ..step.tasks import IGNORE_INDEX, LabelMargins, LossInputs, Spans
 from .groups import WeakGroup, find_weak_groups, ranking_strata
 from .ranking import judge_labels
-from .table import LOGITS, PREFIX, Columns, float_column
+from .table import PREFIX, Columns, float_column
 
 MAX_MARKED_TOKENS = 3
 MIN_MARKED_LOSS = 1 / 3  # as a share of the row's highest loss
@@ -72,8 +72,6 @@ class Section:
         """
         early = float_column(rows, "early_loss")
         final = float_column(rows, "final_loss")
-        if LOGITS in rows.column_names:  # An out-of-fold prediction has memorized nothing.
-            return final
         return (np.where(np.isnan(early), final, early) + np.where(np.isnan(final), early, final)) / 2
 
     def weak_groups(self, rows: pa.Table, label_names: list[str]) -> list[WeakGroup]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -55,11 +54,6 @@ def is_held_out(rows: pa.Table) -> np.ndarray:
 def label_margins(rows: pa.Table) -> np.ndarray:
     """Return each label's logit minus its rival's: the out-of-fold one, or else the mean over the row's visits."""
     return float_column(rows, "final_margin" if LOGITS in rows.column_names else "mean_margin")
-
-
-def id_columns(ids: pd.Index) -> Columns:
-    """Return the columns for a split's ids. Those are the user's own, or else positions."""
-    return {"id": pa.array(ids), "own_id": pa.repeat(not isinstance(ids, pd.RangeIndex), len(ids))}
 
 
 def join_history(

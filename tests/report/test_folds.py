@@ -57,3 +57,13 @@ def test_rows_that_a_release_saved_with_folds(tmp_path):
     scored = saved_split(tmp_path, "test").to_pandas()
     assert (np.stack(scored["iwfit:logits"]).argmax(1) == scored.label).sum() == 78
     assert scored["iwfit:cluster"].nunique() == 80
+
+
+def test_out_of_fold_scores_are_saved_in_the_datas_units(tmp_path):
+    rows = [(f"{word} {word} w{n}", score + n / 100) for n in range(30) for word, score in [("a", 100), ("b", 900)]]
+    pd.DataFrame(rows, columns=["text", "label"]).to_csv(tmp_path / "rows.csv", index=False)
+    results = run(f"{TRAIN} --target {tmp_path}/rows.csv --problem_type regression", str(tmp_path / "out"))
+    scored = saved_split(tmp_path / "out", "test").to_pandas()
+    predictions = np.concatenate(scored["iwfit:logits"])
+    assert np.sqrt(np.mean((predictions - scored.label) ** 2)) == pytest.approx(results["test_rmse"], rel=1e-4)
+    np.testing.assert_allclose(report_table(tmp_path / "out").prediction, predictions, rtol=1e-5)
