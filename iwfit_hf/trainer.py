@@ -20,7 +20,7 @@ from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
 from transformers.trainer_utils import PredictionOutput, TrainOutput, unwrap_peft_model
 
 from . import checkpoints
-from .evaluation.groups import scoring_worst_group
+from .evaluation.epochs import scoring_worst_group
 from .finetuning import config as recipe
 from .finetuning.config import FineTuningConfig
 from .finetuning.head_fitting import fit_head
@@ -77,7 +77,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
 
     lr_scheduler: torch.optim.lr_scheduler.LRScheduler | None
     model_wrapped: nn.Module
-    announces_rule = True  # whether the next `train()` prints the rule that it weights by
+    _run: TrainingRun | None = None  # set during `train()`
     _packed_rows: tagging.PackedRowIndex | None = None  # set where `train_dataset` no longer lists the user's rows
 
     def __init__(
@@ -105,15 +105,12 @@ class InstanceWeightedTrainer(PublishingTrainer):
             self.accelerator.ddp_handler.find_unused_parameters = True
         self._history_callback = self.pop_callback(LossHistoryCallback) or LossHistoryCallback()
         self.callback_handler.callbacks.insert(0, self._history_callback)  # so that the others see each step recorded
-        self._run: TrainingRun | None = None
+        self._has_named_rule = False
         self._step: OptimizerStep | None = None
         self._run_cleanup = ExitStack()
         self._resumed_from: str | None = None
         self._latest_checkpoint: str | None = None
         workarounds.add_extra_callbacks(self)
-        job_setup = getattr(self.args, "iwfit_setup", None)  # jobs/job.py sets it, to add its callbacks
-        if job_setup is not None:
-            job_setup(self)
 
     @property
     def loss_history(self) -> LossHistory:
@@ -137,20 +134,14 @@ class InstanceWeightedTrainer(PublishingTrainer):
 
     @property
     def _unwrapped_model(self) -> nn.Module:
-        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return self._run.model if self._run else self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
 
     @property
     def _setup(self) -> TrainingSetup:
         return self._run.setup if self._run else TrainingSetup.from_trainer(self)
 
-    @property
-    def _can_change_passes(self) -> bool:
-        """Whether hooks may change what the model computes. A compiler or DataParallel's replicas would miss them."""
-        has_static_shapes = self.accelerator.state.dynamo_plugin.backend != "NO" or self.args.device.type == "xla"
-        return not has_static_shapes and self.args.n_gpu <= 1
-
     def _skipping_padding(self, training: bool) -> AbstractContextManager:
-        if not self.finetuning.skip_padding or not self._can_change_passes:
+        if not self.finetuning.skip_padding or not self._setup.can_change_passes:
             return nullcontext()
         setup = self._setup
         model = self._unwrapped_model
@@ -158,7 +149,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
         return skipping_padding(model, fixed_passes=fixed_passes, custom_loss=setup.has_custom_loss(training))
 
     def _upper_layers(self) -> AbstractContextManager:
-        if self._setup.is_sharded or not self._can_change_passes:
+        if self._setup.is_sharded or not self._setup.can_change_passes:
             return nullcontext()
         return upper_layers(self._unwrapped_model, self.finetuning)
 
@@ -173,9 +164,9 @@ class InstanceWeightedTrainer(PublishingTrainer):
             self.weighting = resumed_config(self.weighting, is_named, read_notes(self._resumed_from))
         if self._setup.uses_ddp:
             workarounds.allow_ddp_after_evaluation(self)
-        if self.announces_rule and not workarounds.has_own_console(self.args):
+        if not self._has_named_rule and not workarounds.has_own_console(self.args):
             say(describe_rule(self.weighting, self._default_rule_for))
-            self.announces_rule = False
+            self._has_named_rule = True
         on_train_begin = self._showing_settings()(self.callback_handler.on_train_begin)
         with self._run_cleanup, replaced(self.callback_handler, on_train_begin=on_train_begin):
             output = super().train(self._resumed_from, trial, *args, **kwargs)
@@ -356,7 +347,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
         untagged = tagging.without_tags(inputs)  # the parent class may pop the labels, or change them
         with (
             replaced(self, label_smoother=None),  # the rows' losses are smoothed instead
-            packed_logits(self._unwrapped_model) if may_pack else nullcontext() as packed,
+            packed_logits() if may_pack else nullcontext() as packed,
         ):
             loss, outputs = super().compute_loss(model, untagged, return_outputs=True, num_items_in_batch=num_items)
         return ForwardPass(
@@ -431,7 +422,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> tuple:
         may_pack = prediction_loss_only and not self._setup.has_custom_loss(training=False)
-        with packed_logits(self._unwrapped_model) if may_pack else nullcontext():
+        with packed_logits() if may_pack else nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def predict_for_report(self, dataset: AnyDataset, summarize: Summarize) -> PredictionOutput:

@@ -151,11 +151,6 @@ def read_id_column(dataset: AnyDataset, column: str) -> pd.Index:
     return ids.rename(column)
 
 
-def read_ids(dataset: AnyDataset, column: str) -> list:
-    """Replaced by `row_ids`."""
-    return read_id_column(dataset, column).tolist()
-
-
 def find_id_column(dataset: AnyDataset, id_column: str | None = None, explain: bool = False) -> str | None:
     """Return `id_column`, or else "id" if the data set stores such a column and it identifies the rows.
 

@@ -1,7 +1,8 @@
 """Runs a stack of layers on a packed sequence, through transformers' interfaces for masks and for attention.
 
 The mask function returns a `PackedMask`, which the model hands to each layer and on to the attention function. So a
-layer that gradient checkpointing runs again finds all that it needs in its arguments.
+layer that gradient checkpointing runs again finds all that it needs in its arguments. Where the layers cannot
+take a packed sequence, `grouping_rows` runs the whole encoder once for each group.
 """
 
 import sys
@@ -16,12 +17,12 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from .packing import PackedBatch
-
-STOCK_ATTENTIONS = ("sdpa", "eager")
-PREFIX = "packed_"
+from ..utils.workarounds import replaced
+from .eligibility import ARCHITECTURES, PREFIX, STOCK_ATTENTIONS, stock_attention_name
+from .planning import PackedBatch
 
 
 @dataclass(frozen=True)
@@ -37,25 +38,30 @@ current_plan: ContextVar[BatchPlan | None] = ContextVar("current_plan", default=
 
 
 class PackedMask:
-    """A packing, with the model's stock mask for each of its groups. It is no dataclass, which FSDP would copy."""
+    """A packing, with the model's stock mask for each of its groups. It is no dataclass, which FSDP would copy.
 
-    def __init__(self, packing: PackedBatch, group_masks: list[Tensor | None]) -> None:
+    A layer that is given only the rows' first tokens finds all tokens' states in `context`, for its keys and values.
+    """
+
+    def __init__(self, packing: PackedBatch, group_masks: list[Tensor | None], context: Tensor | None = None) -> None:
         self.packing = packing
         self.group_masks = group_masks
-
-
-def stock_attention_name(config: PreTrainedConfig) -> str:
-    return (config._attn_implementation or "eager").removeprefix(PREFIX)  # noqa: SLF001 (it has no public getter)
+        self.context = context
 
 
 @contextmanager
-def packing_layers(config: PreTrainedConfig, layers: Sequence[nn.Module]) -> Iterator[None]:
-    """Within this context, the layers run on a packed sequence whenever `current_plan` has a packing."""
+def packing_layers(config: PreTrainedConfig, layers: Sequence[nn.Module], first_token_only: bool) -> Iterator[None]:
+    """Within this context, the layers run on a packed sequence whenever `current_plan` has a packing.
+
+    With `first_token_only`, the last layer then returns the shape (batch, 1, hidden size).
+    """
     # `set_attn_implementation` reads the model's source file, which is too slow for each step.
     original = config._attn_implementation  # noqa: SLF001
     with ExitStack() as hooks:
         for index, layer in enumerate(layers):
             hooks.enter_context(layer.register_forward_pre_hook(partial(_pack_inputs, index == 0), with_kwargs=True))
+        if first_token_only:
+            hooks.enter_context(layers[-1].register_forward_pre_hook(_select_first_tokens, with_kwargs=True))
         hooks.enter_context(layers[-1].register_forward_hook(_unpack_output, with_kwargs=True, prepend=True))
         config._attn_implementation = PREFIX + stock_attention_name(config)  # noqa: SLF001
         try:
@@ -64,24 +70,41 @@ def packing_layers(config: PreTrainedConfig, layers: Sequence[nn.Module]) -> Ite
             config._attn_implementation = original  # noqa: SLF001
 
 
-def _find_packing(args: tuple, kwargs: dict) -> PackedBatch | None:
-    return next((value.packing for value in (*args, *kwargs.values()) if isinstance(value, PackedMask)), None)
+def _find_mask(args: tuple, kwargs: dict) -> PackedMask | None:
+    return next((value for value in (*args, *kwargs.values()) if isinstance(value, PackedMask)), None)
 
 
 def _pack_inputs(is_first: bool, layer: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-    packing = _find_packing(args, kwargs)
-    if packing is None:
+    mask = _find_mask(args, kwargs)
+    if mask is None:
         return None
     if is_first:
-        args = (packing.pack(args[0]), *args[1:])
+        args = (mask.packing.pack(args[0]), *args[1:])
     if kwargs.get("position_embeddings") is not None:
-        kwargs = kwargs | {"position_embeddings": tuple(map(packing.pack, kwargs["position_embeddings"]))}
+        kwargs = kwargs | {"position_embeddings": tuple(map(mask.packing.pack, kwargs["position_embeddings"]))}
     return args, kwargs
 
 
+def _select_first_tokens(layer: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    """Give the layer the rows' first tokens as its sequence, and the whole sequence inside its mask."""
+    mask = _find_mask(args, kwargs)
+    if mask is None:
+        return None
+    states, *others = args
+    first_rows = [None if group_mask is None else group_mask[:, :, :1] for group_mask in mask.group_masks]
+    new_mask = PackedMask(mask.packing, first_rows, context=states)
+    others = [new_mask if value is mask else value for value in others]
+    kwargs = {name: new_mask if value is mask else value for name, value in kwargs.items()}
+    return (states.index_select(1, mask.packing.first_tokens), *others), kwargs
+
+
 def _unpack_output(layer: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor | None:
-    packing = _find_packing(args, kwargs)
-    return None if packing is None else packing.unpack(output)
+    mask = _find_mask(args, kwargs)
+    if mask is None:
+        return None
+    if mask.context is not None:
+        return output[0].index_select(0, mask.packing.row_order).unsqueeze(1)
+    return mask.packing.unpack(output)
 
 
 def _make_mask(stock_name: str, **options: object) -> Tensor | PackedMask | None:
@@ -125,42 +148,87 @@ def _attend(
         return attend(module, query, key, value, attention_mask, **options)
 
     packing = attention_mask.packing
-    packed_qkv = [states.transpose(1, 2) for states in (query, key, value)]
-    if packing.token_slots is not None:  # one group, which has more padding than the sequence
-        (group,) = packing.groups
-        padded = [
-            _PadForAttention.apply(packed, packing.slot_tokens, packing.token_slots, group.rows).transpose(1, 2)
-            for packed in packed_qkv
-        ]
-        output, _ = attend(module, *padded, attention_mask.group_masks[0], **options)
-        return output.reshape(1, -1, *output.shape[2:]).index_select(1, packing.token_slots), None
+    context = attention_mask.context
+    if context is None:
+        queries, keys, values = (_by_group(states.transpose(1, 2), packing) for states in (query, key, value))
+    else:  # the keys and values that the layer has passed are only those of the first tokens
+        queries = list(query.transpose(0, 2).split([group.rows for group in packing.groups]))
+        projections = map(module.get_submodule, ARCHITECTURES[module.config.model_type].key_and_value)
+        head_size = query.shape[-1]
+        keys, values = (_by_group(project(context).unflatten(2, (-1, head_size)), packing) for project in projections)
 
+    groups = zip(queries, keys, values, attention_mask.group_masks)
+    outputs = [attend(module, *group, **options)[0].flatten(0, 1) for group in groups]
+    output = (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unsqueeze(0)
+    if context is None and packing.token_slots is not None:
+        output = output.index_select(1, packing.token_slots)
+    return output, None
+
+
+def _by_group(packed: Tensor, packing: PackedBatch) -> list[Tensor]:
+    """Split packed states (1, tokens, heads, head size) into each group's (rows, heads, width, head size)."""
+    if packing.slot_tokens is not None:
+        packed = _PadForAttention.apply(packed, packing.slot_tokens, packing.token_slots)
     sizes = [group.rows * group.width for group in packing.groups]
-    parts = zip(*(packed.split(sizes, dim=1) for packed in packed_qkv))
-    outputs = []
-    for group, mask, states in zip(packing.groups, attention_mask.group_masks, parts):
-        rows = [part.view(group.rows, group.width, *part.shape[2:]).transpose(1, 2) for part in states]
-        output, _ = attend(module, *rows, mask, **options)
-        outputs.append(output.flatten(0, 1))
-    return torch.cat(outputs).unsqueeze(0), None
+    parts = packed.split(sizes, dim=1) if len(sizes) > 1 else [packed]
+    return [
+        part.view(group.rows, group.width, *part.shape[2:]).transpose(1, 2)
+        for group, part in zip(packing.groups, parts)
+    ]
 
 
 class _PadForAttention(torch.autograd.Function):
-    """Spreads packed states (1, tokens, heads, head size) over padded rows, with one kernel in each direction.
+    """Spreads packed states (1, tokens, ...) over the groups' slots, with one kernel in each direction.
 
     A slot of padding gets a copy of some token. No real token attends to it and its own output is dropped, so its
     gradient is 0, and the backward pass can select the other slots' instead of adding all of them up.
     """
 
     @staticmethod
-    def forward(ctx: FunctionCtx, packed: Tensor, slot_tokens: Tensor, token_slots: Tensor, rows: int) -> Tensor:
+    def forward(ctx: FunctionCtx, packed: Tensor, slot_tokens: Tensor, token_slots: Tensor) -> Tensor:
         ctx.save_for_backward(token_slots)
-        return packed.index_select(1, slot_tokens).view(rows, -1, *packed.shape[2:])
+        return packed.index_select(1, slot_tokens)
 
     @staticmethod
-    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: FunctionCtx, gradient: Tensor) -> tuple[Tensor, None, None]:
         (token_slots,) = ctx.saved_tensors  # type: ignore[attr-defined]
-        return gradient.reshape(1, -1, *gradient.shape[2:]).index_select(1, token_slots), None, None, None
+        return gradient.index_select(1, token_slots), None, None
+
+
+@contextmanager
+def grouping_rows(encoder: nn.Module) -> Iterator[None]:
+    """Within this context, the encoder runs once for each group whenever `current_plan` has a packing."""
+    with replaced(encoder, forward=partial(_forward_by_groups, encoder.forward)):
+        yield
+
+
+def _forward_by_groups(
+    forward: Callable[..., BaseModelOutput | tuple],
+    hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    **options: object,
+) -> BaseModelOutput | tuple:
+    plan = current_plan.get()
+    if plan is None or plan.packing is None or attention_mask is None:
+        return forward(hidden_states, attention_mask, **options)
+
+    packing = plan.packing
+    sizes = [group.rows * group.width for group in packing.groups]
+    parts = packing.pack(hidden_states).split(sizes, dim=1)
+    outputs = []
+    for group, part, token_rows in zip(packing.groups, parts, packing.rows.split(sizes)):
+        rows = token_rows[:: group.width]
+        if attention_mask.ndim == 2:
+            mask = attention_mask[rows, : group.width]
+        else:
+            mask = attention_mask[rows, :, : group.width, : group.width]
+        states = forward(part.view(group.rows, group.width, -1), mask, **options)[0]
+        outputs.append(states.flatten(0, 1))
+    last = packing.unpack(torch.cat(outputs).unsqueeze(0))
+
+    # DeBERTa always asks its encoder for all layers' states, and takes the last of them.
+    output = BaseModelOutput(last, hidden_states=(last,) if options.get("output_hidden_states") else None)
+    return output if options.get("return_dict", True) else output.to_tuple()
 
 
 for _name in STOCK_ATTENTIONS:

@@ -1,15 +1,75 @@
 """Decides from a model's classes and config, without running it, whether its padding can be skipped."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from .architectures import ARCHITECTURES
-from .attention import STOCK_ATTENTIONS, stock_attention_name
+from ..utils.workarounds import has_hooks, has_reentrant_checkpointing
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What skipping padding needs to know of a `model_type`.
+
+    Attributes:
+        stack: The path from the backbone to its list of layers, or to its encoder if `by_groups`.
+        causal: Whether it is a decoder, whose classifier reads a row's last token and not its first.
+        by_groups: Whether the encoder runs once for each group of rows, because its layers cannot take packed tokens.
+        backbone: The path from `AutoModel`'s class to the module that the heads call, if they bypass that class.
+        key_and_value: The attention's two projections, where they are separate modules that nothing follows, and a
+            classifier reads the first token alone. The last layer then computes only that token's state.
+    """
+
+    stack: str
+    causal: bool = False
+    by_groups: bool = False
+    backbone: str = ""
+    key_and_value: tuple[str, str] | None = None
+
+
+BERT = Architecture("encoder.layer", key_and_value=("key", "value"))
+LLAMA = Architecture("layers", causal=True)
+GROUPED_ENCODER = Architecture("encoder", by_groups=True)
+
+# tests/padding/test_architectures.py proves each entry.
+# An entry's tokens must meet in attention alone, under a mask that depends only on padding and relative positions.
+ARCHITECTURES = {
+    "albert": GROUPED_ENCODER,
+    "bert": BERT,
+    "camembert": BERT,
+    "deberta": GROUPED_ENCODER,
+    "deberta-v2": GROUPED_ENCODER,
+    "distilbert": Architecture("transformer.layer", key_and_value=("k_lin", "v_lin")),
+    "electra": BERT,
+    "ernie": BERT,
+    "gemma": LLAMA,
+    "gemma2": LLAMA,
+    "gemma3_text": LLAMA,
+    "gpt2": Architecture("h", causal=True),
+    "gpt_neox": LLAMA,
+    "granite": LLAMA,
+    "llama": LLAMA,
+    "mistral": LLAMA,
+    "modernbert": Architecture("layers"),
+    "mpnet": GROUPED_ENCODER,
+    "olmo": LLAMA,
+    "olmo2": LLAMA,
+    "opt": Architecture("layers", causal=True, backbone="decoder"),
+    "phi": LLAMA,
+    "phi3": LLAMA,
+    "qwen2": LLAMA,
+    "qwen3": LLAMA,
+    "roberta": BERT,
+    "smollm3": LLAMA,
+    "xlm-roberta": BERT,
+}
+STOCK_ATTENTIONS = ("sdpa", "eager")
+PREFIX = "packed_"  # of the attention implementations that attention.py registers
 
 # The modules that these libraries put into a listed architecture treat each token alone.
 KNOWN_LIBRARIES = ("torch.nn.", "torch.distributed.", "transformers.", "peft.", "bitsandbytes.", "liger_kernel.")
@@ -41,6 +101,10 @@ HEAD_SUFFIXES = {
 }
 
 
+def stock_attention_name(config: PreTrainedConfig) -> str:
+    return (config._attn_implementation or "eager").removeprefix(PREFIX)  # noqa: SLF001 (it has no public getter)
+
+
 def _unsharded(cls: type) -> type:
     """Return the class that a module had before FSDP2 gave it a subclass."""
     if any(base.__name__ == "FSDPModule" for base in cls.__bases__):
@@ -56,8 +120,7 @@ def _task_model(model: nn.Module) -> nn.Module:
 
 
 def _unknown_class(modules: Iterable[nn.Module]) -> str | None:
-    for module in modules:
-        cls = _unsharded(type(module))
+    for cls in map(_unsharded, dict.fromkeys(map(type, modules))):
         if not cls.__module__.startswith(KNOWN_LIBRARIES):
             return cls.__name__
     return None
@@ -111,6 +174,25 @@ def find_backbones(model: nn.Module, fixed_passes: bool) -> list[PreTrainedModel
     return backbones
 
 
+def reads_first_token_alone(model: nn.Module, backbone: PreTrainedModel, head: Head) -> bool:
+    """Whether nothing can see the last layer's states of other tokens: neither the head nor a user's hook."""
+    architecture = ARCHITECTURES[backbone.config.model_type]
+    if head is not Head.CLASSIFIER or not architecture.key_and_value or getattr(backbone.config, "is_decoder", False):
+        return False
+    if getattr(model, "ignores_padded_states", False):
+        return False
+    encoder = backbone.get_submodule(architecture.stack.rpartition(".")[0])
+    layers = backbone.get_submodule(architecture.stack)
+    if has_reentrant_checkpointing(layers[-1]):  # whose gradients reach only the tensors among a layer's arguments
+        return False
+    # A stock head's dense layers and dropout come after it has taken the first token.
+    heads = [*backbone.children(), *_task_model(model).children()]
+    readers = [module for module in heads if not isinstance(module, nn.Linear | nn.Dropout)]
+    embeddings = getattr(backbone, "embeddings", None)
+    modules = {backbone, encoder, *layers[-1].modules(), *readers} - {embeddings}
+    return not any(map(has_hooks, modules))
+
+
 def _check_adapters(configs: Iterable[object]) -> None:
     for config in configs:
         kind = config.peft_type.value  # type: ignore[attr-defined]
@@ -131,6 +213,8 @@ def _check_backbone(backbone: PreTrainedModel, fixed_passes: bool) -> None:
             raise NeedsWholeBatches(f"the config sets {setting}")
     if stock_attention_name(config) not in STOCK_ATTENTIONS:
         raise NeedsWholeBatches(f'the attention is "{stock_attention_name(config)}", and not "sdpa" or "eager"')
+    if getattr(config, "reorder_and_upcast_attn", False) and stock_attention_name(config) == "eager":
+        raise NeedsWholeBatches("the config sets reorder_and_upcast_attn, which bypasses the attention interface")
     if architecture.by_groups and fixed_passes:
         raise NeedsWholeBatches(
             f'"{config.model_type}" needs several passes for that, which sharding and DDP with reentrant '

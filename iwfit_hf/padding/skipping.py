@@ -9,18 +9,35 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from torch.nn import functional as F
+from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import warn
-from .architectures import ARCHITECTURES
-from .attention import BatchPlan, current_plan, packing_layers
-from .eligibility import HOW_TO_DECLARE, Head, NeedsWholeBatches, find_backbones, find_head
-from .grouping import grouping_rows
-from .heads import head_accepts_packed, needed_positions, pack_labels, unpack_output
-from .packing import PackedBatch
-from .planning import may_pay, plan
+from .attention import BatchPlan, current_plan, grouping_rows, packing_layers
+from .cpu import using_onednn
+from .eligibility import (
+    ARCHITECTURES,
+    HOW_TO_DECLARE,
+    Head,
+    NeedsWholeBatches,
+    find_backbones,
+    find_head,
+    reads_first_token_alone,
+)
+from .planning import PackedBatch, may_pay, plan
 
 MIN_PADDING_TO_WARN = 512  # positions in one batch. With fewer, there is little to be gained
+# A language model's head runs on the packed sequence only if these are all the tensors that the model is given.
+LANGUAGE_MODEL_INPUTS = {
+    "input_ids",
+    "inputs_embeds",
+    "attention_mask",
+    "position_ids",
+    "token_type_ids",
+    "labels",
+    "num_items_in_batch",
+}
 
 _skippers: list["PaddingSkipper"] = []  # those that are installed
 _warned_reasons: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
@@ -50,7 +67,10 @@ def skipping_padding(model: nn.Module, *, fixed_passes: bool = False, custom_los
             else:
                 for backbone in backbones:
                     if all(skipper.backbone is not backbone for skipper in _skippers):
-                        installed.enter_context(PaddingSkipper(model, backbone, head).installed())
+                        first_token_only = not fixed_passes and reads_first_token_alone(model, backbone, head)
+                        installed.enter_context(PaddingSkipper(model, backbone, head, first_token_only).installed())
+                if not fixed_passes and not custom_loss:  # which might take a second derivative
+                    installed.enter_context(using_onednn(model))
         yield
 
 
@@ -63,14 +83,14 @@ class PackedLogits:
 
 
 @contextmanager
-def packed_logits(model: nn.Module) -> Iterator[PackedLogits]:
+def packed_logits() -> Iterator[PackedLogits]:
     """Within this context, a language model that skips padding and is given labels may return packed logits.
 
     Padding them again takes more time and memory than the layers of a small model do. The loss is the same either way.
     The object that is yielded describes the latest call of the model.
     """
     description = PackedLogits()
-    skippers = {skipper: skipper.packed_logits for skipper in _skippers if skipper.model is model}
+    skippers = {skipper: skipper.packed_logits for skipper in _skippers}
     for skipper in skippers:
         skipper.packed_logits = description
     try:
@@ -83,7 +103,8 @@ def packed_logits(model: nn.Module) -> Iterator[PackedLogits]:
 class PaddingSkipper:
     """The hooks on a model and on one of its backbones."""
 
-    def __init__(self, model: nn.Module, backbone: PreTrainedModel, head: Head) -> None:
+    def __init__(self, model: nn.Module, backbone: PreTrainedModel, head: Head, first_token_only: bool) -> None:
+        self.first_token_only = first_token_only
         self.model = model
         self.backbone = backbone
         self.head = head
@@ -103,7 +124,9 @@ class PaddingSkipper:
             if self.architecture.by_groups:
                 undo.enter_context(grouping_rows(stack))
             else:
-                undo.enter_context(packing_layers(config, list(stack)[: config.num_hidden_layers]))
+                undo.enter_context(
+                    packing_layers(config, list(stack)[: config.num_hidden_layers], self.first_token_only)
+                )
             # Other hooks on the model and on the backbone see padded batches, so ours are the innermost and outermost.
             for handle in (
                 self.model.register_forward_pre_hook(self._before_model, with_kwargs=True),
@@ -130,12 +153,12 @@ class PaddingSkipper:
         if self.packed_logits is not None:
             self.packed_logits.labels = None
             self.packed_logits.rows = None
-        self._plans_early = len(args) <= 1 and head_accepts_packed(self.head, self.backbone.config, inputs)
+        self._plans_early = len(args) <= 1 and _head_accepts_packed(self.head, self.backbone.config, inputs)
         self._early_plan = self._plan(inputs, inputs) if self._plans_early else None
         packing = self._head_packing
         if packing is None or kwargs.get("labels") is None:
             return None
-        labels = pack_labels(self.head, packing, kwargs["labels"])
+        labels = _pack_labels(self.head, packing, kwargs["labels"])
         if self.packed_logits is not None and not kwargs.get("fused_lm_head"):  # TRL's head makes no logits
             self.packed_logits.labels = labels
             self.packed_logits.rows = packing.rows
@@ -172,7 +195,7 @@ class PaddingSkipper:
         if self.packed_logits is None or self.packed_logits.labels is None:
             for name, value in list(output.items()):
                 if isinstance(value, Tensor) and value.ndim >= 2:
-                    output[name] = unpack_output(packing, value)
+                    output[name] = _unpack_output(packing, value)
 
     def _plan(self, inputs: Mapping[str, object], model_inputs: Mapping[str, object]) -> BatchPlan | None:
         """Plan for the backbone's `inputs`, with one read to the host. None leaves even the mask to the model."""
@@ -194,7 +217,7 @@ class PaddingSkipper:
 
         real = mask.bool()
         input_ids = tokens if tokens.ndim == 2 else None
-        needed = needed_positions(self.head, config, real, input_ids, model_inputs)
+        needed = _needed_positions(self.head, config, real, input_ids, model_inputs)
         real_on_host, needed_on_host = torch.stack([real, needed]).cpu().numpy()
         packing = None
         if not real_on_host.any(axis=1).all():
@@ -202,7 +225,9 @@ class PaddingSkipper:
         elif (needed_on_host & ~real_on_host).any():
             _warn_once(self.model, self._why_padding_is_needed(), torch.from_numpy(real_on_host))
         else:
-            packing = plan(real_on_host, config.hidden_size, mask.device, self.architecture.by_groups)
+            packing = plan(
+                real_on_host, config.hidden_size, mask.device, self.architecture.by_groups, self.first_token_only
+            )
         return BatchPlan(has_padding=not real_on_host.all(), packing=packing)
 
     def _reason_for_whole_batch(self, inputs: Mapping[str, object], model_inputs: Mapping[str, object]) -> str | None:
@@ -227,6 +252,56 @@ class PaddingSkipper:
         if self.architecture.causal:
             return "the head reads padding. Set the config's pad_token_id to the tokenizer's"
         return "the head reads a row's first position, which is padding. Pad on the right"
+
+
+def _needed_positions(
+    head: Head, config: PreTrainedConfig, real: Tensor, input_ids: Tensor | None, model_inputs: Mapping[str, object]
+) -> Tensor:
+    """Return True where the head or the loss reads a state, or where there is a label. `real` is the boolean mask."""
+    causal = ARCHITECTURES[config.model_type].causal
+    needed = torch.zeros_like(real)
+
+    if head in (Head.CLASSIFIER, Head.DECLARED) and not causal:
+        needed[:, 0] = True
+    elif head is Head.CLASSIFIER and (input_ids is None or config.pad_token_id is None):
+        needed[:, -1] = True
+    elif head is Head.CLASSIFIER:  # it goes by the config's pad token, which need not be the one that the mask hides
+        columns = torch.arange(real.shape[1], device=real.device)
+        needed = columns == (columns * (input_ids != config.pad_token_id)).argmax(dim=1, keepdim=True)
+
+    if head is not Head.CLASSIFIER:
+        for name in ("labels", "shift_labels"):
+            labels = model_inputs.get(name)
+            if isinstance(labels, Tensor) and labels.shape == real.shape:
+                labelled = labels.to(real.device) != IGNORE_INDEX
+                needed |= labelled
+                if name == "labels" and (head is Head.CAUSAL_LM or (head is Head.DECLARED and causal)):
+                    needed[:, :-1] |= labelled[:, 1:]
+    return needed
+
+
+def _head_accepts_packed(head: Head, config: PreTrainedConfig, model_inputs: Mapping[str, object]) -> bool:
+    """Whether the model's head and loss can run on packed tokens. That pays where the outputs span a vocabulary."""
+    if head not in (Head.MASKED_LM, Head.CAUSAL_LM) or getattr(config, "sparse_prediction", False):
+        return False
+    if model_inputs.get("return_dict") is False or not config.return_dict:
+        return False
+    return all(name in LANGUAGE_MODEL_INPUTS for name, value in model_inputs.items() if isinstance(value, Tensor))
+
+
+def _pack_labels(head: Head, packing: PackedBatch, labels: Tensor) -> Tensor:
+    """Pack a language model's labels as its tokens are packed."""
+    packed = packing.pack(labels)
+    if head is Head.CAUSAL_LM:  # or one row's last token would be asked for the next row's first
+        packed = packed.masked_fill(packing.columns == 0, IGNORE_INDEX)
+    return packed
+
+
+def _unpack_output(packing: PackedBatch, packed: Tensor) -> Tensor:
+    """Give an output with one entry a token its usual shape. TRL's have no entry for a row's last column."""
+    if packed.shape[1] == len(packing.positions):
+        return packing.unpack(packed)
+    return packing.unpack(F.pad(packed, (0, 1)))[:, :-1]
 
 
 @cache

@@ -27,6 +27,7 @@ from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
 from ..history.table import SCRATCH_SLOT
 from ..history.tagging import BatchRows, PackedRowIndex, RowTags, TrainingSet
+from ..padding.cpu import KeptEmbeddingGradients
 from ..utils.messages import warn
 from ..utils.tensors import DeferredReads, on_device
 from ..utils.workarounds import steps_per_epoch
@@ -130,6 +131,8 @@ class TrainingRun(TrainerCallback):
         self.passes_per_batch = 1 + sum(technique.extra_passes for technique in self.techniques)
         self.commit_step: Callable[[], None] | None = None  # set once all of a step's micro-batches are weighted
         self.earlier_loss_sum = history.notes.loss_sum if checkpoint else 0.0  # None if the checkpoint lacks it
+        keeps_gradients = finetuning.skip_padding and setup.can_change_passes and setup.num_processes == 1
+        self.kept_gradients = KeptEmbeddingGradients(model) if keeps_gradients and not setup.is_sharded else None
         self.steps_taken = 0  # since this run began or resumed
         self.can_weigh_from_labels = False  # whether `OptimizerStep.weigh_ahead` can do without a forward pass
 
@@ -178,7 +181,9 @@ class TrainingRun(TrainerCallback):
             rows_per_step *= self.setup.num_processes
         checks.refuse_cancelled_weights(self.weighting, rows_per_step)
         epochs = state.num_train_epochs if self.epoch_length else None
-        for message in checks.rule_warnings(self.weighting, epochs, rows_per_step, self.data.has_history):
+        for message in checks.rule_warnings(
+            self.weighting, epochs, rows_per_step, self.data.has_history, self.finetuning.fit_head_first
+        ):
             warn(message)
         if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
             warn(
@@ -249,6 +254,8 @@ class TrainingRun(TrainerCallback):
     @contextmanager
     def around_pass(self, pass_index: int, inputs: Mapping[str, Tensor]) -> Iterator[None]:
         with ExitStack() as stack:
+            if self.kept_gradients:
+                stack.enter_context(self.kept_gradients.in_use())
             for technique in self.techniques:
                 stack.enter_context(technique.around_pass(pass_index, inputs))
             yield

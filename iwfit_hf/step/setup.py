@@ -23,6 +23,7 @@ class TrainingSetup:
     num_processes: int
     mixed_precision: str
     is_sharded: bool  # by FSDP or DeepSpeed
+    can_change_passes: bool  # by hooks, which a compiler or DataParallel's replicas would miss
     has_loss_function: bool  # whether there is a `compute_loss_func`
     trainer_averages_losses: bool  # whether Trainer divides each micro-batch's loss by their number
     overridden: frozenset[str]  # the trainer's methods that the user has replaced
@@ -35,12 +36,16 @@ class TrainingSetup:
         is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
         if is_scaled is None:
             is_scaled = trainer.compute_loss_func is not None
+        has_static_shapes = (
+            trainer.accelerator.state.dynamo_plugin.backend != "NO" or trainer.args.device.type == "xla"
+        )
         return cls(
             args=trainer.args,
             label_name=trainer.label_names[0] if len(trainer.label_names) == 1 else "labels",
             num_processes=trainer.accelerator.num_processes,
             mixed_precision=trainer.accelerator.mixed_precision,
             is_sharded=sharding_engine(trainer) is not None,
+            can_change_passes=not has_static_shapes and trainer.args.n_gpu <= 1,
             has_loss_function=trainer.compute_loss_func is not None,
             trainer_averages_losses=not is_scaled,
             overridden=frozenset(name for owner in (trainer, *user_classes) for name in vars(owner)),

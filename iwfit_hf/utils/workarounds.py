@@ -203,6 +203,11 @@ def restore_pad_token_id(model: nn.Module) -> None:
         model.config.pad_token_id = position
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook sees the module's inputs, outputs or their gradients."""
+    return any(vars(module)[f"_{kind}_hooks"] for kind in ("forward", "forward_pre", "backward", "backward_pre"))
+
+
 def write_count(tensor: Tensor) -> int:
     """Return how often a tensor has been changed in place."""
     return tensor._version  # noqa: SLF001

@@ -9,7 +9,7 @@ import transformers as tf
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from iwfit_hf.padding import planning, skipping, skipping_padding
-from iwfit_hf.padding.packing import PackedBatch
+from iwfit_hf.padding.planning import PackedBatch
 
 VOCAB = 40
 LENGTHS = [44, 5, 9, 3, 21, 9, 20, 4]  # several pass the sliding windows of 8
@@ -121,11 +121,11 @@ def share_of_work(model, batch, **options):
 def planning_for_an_accelerator(active=True):
     """Meanwhile, batches on the CPU are packed as a very wide model's would be on a GPU."""
 
-    def plan(real, hidden_size, device, by_groups):
+    def plan(real, hidden_size, device, by_groups, first_token_only):
         if by_groups or not active:
-            return planning.plan(real, hidden_size, device, by_groups)
+            return planning.plan(real, hidden_size, device, by_groups, first_token_only)
         with mock.patch.object(planning, "PackedBatch", lambda *args: PackedBatch(*args[:-1], device)):
-            return planning.plan(real, 100_000, torch.device("cuda"), by_groups)
+            return planning.plan(real, 100_000, torch.device("cuda"), by_groups, first_token_only)
 
     with mock.patch.object(skipping, "plan", plan):
         yield

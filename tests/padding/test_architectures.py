@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers as tf
 
-from iwfit_hf.padding.architectures import ARCHITECTURES
+from iwfit_hf.padding.eligibility import ARCHITECTURES
 
 from tests.padding.support import AUTO_CLASSES, build, make_batch, planning_for_an_accelerator, share_of_work
 

@@ -116,7 +116,7 @@ def test_packed_logits_give_each_rows_loss(model_type, task):
     batch = make_batch(task)
     expected = model(**batch)
     with skipping_padding(model):
-        with packed_logits(model) as packed:
+        with packed_logits() as packed:
             outputs = model(**batch)
         assert model(**batch).logits.shape == expected.logits.shape
     assert outputs.logits.shape[:2] == packed.labels.shape
@@ -128,7 +128,7 @@ def test_packed_logits_give_each_rows_loss(model_type, task):
 
 def test_packed_logits_describe_nothing_where_the_batch_is_whole():
     model = build("llama", "causal")
-    with skipping_padding(model), packed_logits(model) as packed:
+    with skipping_padding(model), packed_logits() as packed:
         model(**make_batch("causal"))
         logits = model(**make_batch("causal", lengths=[48, 48])).logits
     assert packed.labels is None
@@ -141,7 +141,7 @@ def test_trls_fused_head_runs_on_real_tokens():
     batch = make_batch("causal", lengths=[48, 5, 9, 3, 21, 9]) | {"fused_lm_head": True}
     with Work() as whole:
         expected = model(**batch)
-    with skipping_padding(model), packed_logits(model) as packed, Work() as work:
+    with skipping_padding(model), packed_logits() as packed, Work() as work:
         outputs = model(**batch)
     assert packed.labels is None
     torch.testing.assert_close(dict(outputs), dict(expected))

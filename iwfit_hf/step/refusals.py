@@ -1,3 +1,0 @@
-"""Moved to setup.py."""
-
-from .setup import check_schedule  # noqa: F401
