@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 from ..evaluation.groups import WORST_GROUP_METRIC, worst_group_metrics
 from ..evaluation.intervals import effective_rows
@@ -63,11 +63,14 @@ def paired_difference(
     by_row = differences.mean(axis=0)
     residual = np.square(differences - by_seed[:, None] - by_row + mean).sum() / ((seeds - 1) * (rows - 1))
     design_effect = rows / effective_rows(by_row, clusters)
-    row_variance = max(design_effect * stats.sem(by_row) ** 2 - residual / differences.size, 0)
+    row_variance = max(design_effect * by_row.var(ddof=1) / rows - residual / differences.size, 0)
+
+    def t_quantile(degrees_of_freedom: np.ndarray | int) -> np.ndarray:
+        return special.stdtrit(degrees_of_freedom, (1 + level) / 2)
 
     def margin_with(num_seeds: np.ndarray | int, num_rows: int) -> np.ndarray:
-        seed_margin = stats.t.ppf((1 + level) / 2, num_seeds - 1) * by_seed.std(ddof=1) / np.sqrt(num_seeds)
-        row_margin = stats.t.ppf((1 + level) / 2, num_rows - 1) * np.sqrt(row_variance * rows / num_rows)
+        seed_margin = t_quantile(num_seeds - 1) * by_seed.std(ddof=1) / np.sqrt(num_seeds)
+        row_margin = t_quantile(num_rows - 1) * np.sqrt(row_variance * rows / num_rows)
         # The floor is the rule of three, for methods that hardly ever disagree.
         return np.maximum(np.hypot(seed_margin, row_margin), 3 * design_effect / num_rows)
 

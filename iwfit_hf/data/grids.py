@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 SAMPLE_ROWS = 300
 NO_SEPARATOR = "\x1f"  # The `csv` module needs one, and no text has this.
+_WORD = re.compile("[A-Za-z_]+")
 NumberedRows = dict[int, list[str]]  # the rows that are not empty, by the number that a spreadsheet shows
 
 
@@ -145,9 +146,13 @@ def _looks_like_header(rows: NumberedRows, number: int) -> bool:
     below = [cells for other, cells in rows.items() if other > number]
     if not rows[number][0] and below and all(cells[0].isdigit() for cells in below):
         return True  # pandas' index, which has no name
-    for index, name in names.items():  # No row has one word where all the others have sentences.
-        if name.isidentifier() and len(below) >= 10 and all(len(_cell(cells, index).split()) > 2 for cells in below):
-            return True
+    for index, name in names.items():  # The only single word in a column of sentences is its name.
+        if _WORD.fullmatch(name) and len(below) >= 10:
+            texts = [_cell(cells, index) for cells in below]
+            if not any(map(_WORD.fullmatch, texts)) and sum(len(text.split()) > 2 for text in texts) > 0.9 * len(
+                texts
+            ):
+                return True
     if any(_is_category(rows, number, index) for index in names):
         return False
     if any(index in names and None not in map(as_number, column) for index, column in enumerate(zip(*below[:5]))):

@@ -19,7 +19,17 @@ from transformers import PreTrainedConfig
 from ..utils.messages import InputError, listing, say
 from .columns import match_column, resolve_column
 from .options import MAX_CLASSES, ReadOptions
-from .spelling import MISSING_NUMBER, TICKED, UNTICKED, ZERO_PADDED, as_number, label_key, name_classes, sort_labels
+from .spelling import (
+    MISSING,
+    MISSING_NUMBER,
+    TICKED,
+    UNTICKED,
+    ZERO_PADDED,
+    as_number,
+    label_key,
+    name_classes,
+    sort_labels,
+)
 from .tables import SourceTable, text_array
 
 SINGLE_LABEL = "single_label_classification"
@@ -206,15 +216,21 @@ def read_label_cells(table: SourceTable, split: str, options: ReadOptions) -> pa
 
 def _join_columns(names: list[str], columns: list[list[str | None]]) -> list[str | None]:
     """Return each row's labels as a JSON list. A column of ticks or ones stands for the label that names it."""
-    keys = {cell: label_key(cell or "") for column in columns for cell in set(column)}
-    is_one_hot = set(keys.values()) <= TICKED | UNTICKED | {"", "-1"}
+    counts = Counter(cell for column in columns for cell in column)
+    keys = {cell: label_key(cell or "") for cell in counts}
+    blank = MISSING | {"-1"}
+    filled = [cell for cell in counts if keys[cell] not in blank]
+    others = [cell for cell in filled if keys[cell] not in TICKED | UNTICKED]
+    if others and 10 * sum(map(counts.__getitem__, others)) < sum(map(counts.__getitem__, filled)):
+        raise InputError(f"The columns {listing(names)} hold ticks, but also {others[0]!r}. Write 1 or 0 there.")
+    is_one_hot = not others
     cells: list[str | None] = []
     for row in zip(*columns):
         if is_one_hot:
             labels = [name for name, cell in zip(names, row) if keys[cell] in TICKED]
         else:
             labels = [cell for cell in row if cell]
-        cells.append(json.dumps(labels) if any(keys[cell] not in ("", "-1") for cell in row) else None)
+        cells.append(json.dumps(labels) if any(keys[cell] not in blank for cell in row) else None)
     return cells
 
 

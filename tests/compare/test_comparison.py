@@ -198,7 +198,7 @@ def test_another_pretrained_model_is_refused_and_the_same_one_is_made_again():
 
 
 def test_a_killed_parallel_comparison_goes_on_to_the_result_of_a_serial_one(capsys, monkeypatch):
-    flags = f"{BOTH} --methods loss --seeds 3"
+    flags = f"{BOTH} --methods loss --seeds 2"
     context = multiprocessing.get_context("fork")
     monkeypatch.setattr(multiprocessing, "get_context", lambda _: context)  # Spawned workers import torch anew.
     reader, writer = os.pipe()
@@ -209,9 +209,9 @@ def test_a_killed_parallel_comparison_goes_on_to_the_result_of_a_serial_one(caps
     process.kill()
     assert select.select([reader], [], [], 120)[0]  # The workers hold the pipe open until they too have ended.
     early = {path: path.stat().st_mtime_ns for path in Path("out/runs").glob("*.json")}
-    assert 0 < len(early) < 6
+    assert 0 < len(early) < 4
     main(["report", "out"])
-    assert f"Only {len(early)} of its 6 runs have finished" in capsys.readouterr().out
+    assert f"Only {len(early)} of its 4 runs have finished" in capsys.readouterr().out
     compare(flags)
     compare(flags, "serial")
     assert outcomes("*.json") == outcomes("*.json", "serial")

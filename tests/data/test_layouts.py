@@ -255,6 +255,14 @@ def test_columns_of_ticks_are_the_labels_if_every_row_has_one(yes, no, tmp_path)
         labels_of(tmp_path / "a.csv", table([*rows, ("No topic.", "web", no, no, no)], header))
 
 
+def test_a_stray_cell_among_ticks_does_not_turn_them_into_classes(tmp_path):
+    rows = [(f"Text number {n}.", 1, n % 2) for n in range(10)]
+    header, columns = ("text", "a", "b"), {"label_column": ["a", "b"]}
+    assert labels_of(tmp_path / "a.csv", table([*rows, ("Last.", 1, "NaN")], header), **columns)[-1] == ["a"]
+    with pytest.raises(InputError, match="hold ticks, but also '1\\?'"):
+        labels_of(tmp_path / "a.csv", table([*rows, ("Last.", 1, "1?")], header), **columns)
+
+
 def test_numpys_booleans_and_fasttexts_joined_labels(tmp_path):
     expected = [["0", "1"], ["1"]]
     assert labels_of(tmp_path / "a.csv", labelled(["[ True  True]", "[False  True]"])) == expected

@@ -1,3 +1,0 @@
-"""Moved to `summary`."""
-
-from .summary import *  # noqa: F403
