@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy import special, stats
 
-from ..evaluation.groups import WORST_GROUP_METRIC, worst_group_metrics
+from ..evaluation.epochs import WORST_GROUP_METRIC, worst_group_metrics
 from ..evaluation.intervals import effective_rows
 from ..utils.files import write_text
 from ..utils.messages import InputError, say
