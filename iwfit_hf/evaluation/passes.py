@@ -10,12 +10,10 @@ from accelerate.utils import send_to_device
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
-from transformers import EvalPrediction, PreTrainedModel, Trainer
-from transformers.trainer_utils import PredictionOutput
+from transformers import PreTrainedModel, Trainer
 
-from ..history.columns import AnyDataset
 from ..padding import skipping_padding
-from ..utils.workarounds import predict_with_step, predicting_in_order, replaced
+from ..utils.workarounds import predict_with_step
 
 MIN_ONEDNN_WEIGHTS = 100_000  # for a smaller layer, converting its inputs costs more than it gains
 
@@ -66,26 +64,3 @@ def predict_with_model(
             if progress is not None:
                 progress.update(len(indices))
     return logits
-
-
-# OLD
-
-
-def concatenate_batches(output: EvalPrediction) -> EvalPrediction:
-    """Concatenate the lists of batches that Trainer hands over under `eval_do_concat_batches=False`."""
-    if isinstance(output.predictions, list):
-        output.predictions = np.concatenate(output.predictions)
-        output.label_ids = np.concatenate(output.label_ids)
-    return output
-
-
-def predict_in_order(trainer: Trainer, dataset: AnyDataset, prefix: str = "test") -> PredictionOutput:
-    """Call `trainer.predict`, and keep the rows in their order, however the training samples them."""
-    compute_metrics = trainer.compute_metrics
-
-    def compute_on_all_batches(output: EvalPrediction) -> dict:
-        return {} if compute_metrics is None else compute_metrics(concatenate_batches(output))
-
-    with predicting_in_order(trainer.args), replaced(trainer, compute_metrics=compute_on_all_batches):
-        output = trainer.predict(dataset, metric_key_prefix=prefix)
-    return output._replace(predictions=np.concatenate(output.predictions), label_ids=np.concatenate(output.label_ids))

@@ -65,17 +65,20 @@ class LabelCounts:
     rows: Mapping[str, int] = field(default_factory=dict)
     weights: Mapping[str, float] = field(default_factory=dict)  # empty unless the job weights the classes
     every_row_has_a_label: bool = True
+    is_by_group: bool = False  # whether the weights only come of balancing groups
 
     @classmethod
     def from_split(cls, split: datasets.Dataset, weighting: WeightingConfig | None = None) -> "LabelCounts":
         """Count the labels. Class weights in `weighting` are "balanced", or keyed by the labels' names."""
-        counts = dataset_problem(split).count_labels(split["label"][:])
-        weights = weighting and ("balanced" if weighting.group_column else weighting.class_weights)
+        problem = dataset_problem(split)
+        counts = problem.count_labels(split["label"][:])
+        is_by_group = bool(weighting and weighting.group_column)
+        weights = weighting and ("balanced" if is_by_group else weighting.class_weights)
         if weights == "balanced":
-            weights = {name: len(split) / rows for name, rows in counts.rows.items()}
-        if isinstance(weights, Mapping):
-            return replace(counts, weights={name: weights.get(name, 1.0) for name in counts.rows})
-        return counts
+            weights = {name: problem.balanced_weight(rows, len(split)) for name, rows in counts.rows.items()}
+        if not isinstance(weights, Mapping):
+            return counts
+        return replace(counts, weights={name: weights.get(name, 1.0) for name in counts.rows}, is_by_group=is_by_group)
 
     @property
     def rare(self) -> list[str]:
@@ -150,6 +153,10 @@ class Problem(ABC):
 
     def count_labels(self, labels: Sequence[Any]) -> LabelCounts:
         return LabelCounts()
+
+    def balanced_weight(self, rows: int, all_rows: int) -> float:
+        """Return what `class_weights="balanced"` gives a class of that many rows."""
+        return all_rows / rows
 
     def calibrated_logits(self, logits: np.ndarray) -> np.ndarray:
         """Return the logits that give honest probabilities, without the shift of a threshold or of class weights."""
@@ -285,28 +292,30 @@ class ClassificationProblem(Problem):
         direction = self._share_direction(true, counts)
         _, directions = self.as_softmax_inputs(true, np.broadcast_to(direction, logits.shape))
         temperature, shift = fit_scaling(*self.as_softmax_inputs(true, logits), directions)
-        offsets = self._by_name(shift * direction)
-        calibration = replace(self.calibration, temperature=temperature, probability_offsets=offsets)
         logits = logits / temperature
-        if direction.any() and not counts.weights:  # with class weights, the user has set the thresholds
-            calibration = self._with_rare_class_thresholds(calibration, logits, counts)
+        probability_offsets = shift * direction
+        if counts.is_by_group or not direction.any():
+            decision_offsets = np.zeros(len(direction))
+        elif counts.weights:  # A model that fits its training rows well has followed the weights only in part.
+            decision_offsets = probability_offsets + direction
+        else:
+            decision_offsets = probability_offsets + self._rare_class_offsets(logits + probability_offsets, counts)
+        calibration = replace(
+            self.calibration,
+            temperature=temperature,
+            decision_offsets=self._by_name(decision_offsets),
+            probability_offsets=self._by_name(probability_offsets),
+        )
         fitted = replace(self, calibration=calibration)
         correct = self.correct(true, fitted.decode_logits(logits))
         return replace(calibration, review_thresholds=fit_review_thresholds(fitted.confidence(logits), correct))
 
-    def _with_rare_class_thresholds(
-        self, calibration: Calibration, logits: np.ndarray, counts: LabelCounts
-    ) -> Calibration:
+    def _rare_class_offsets(self, calibrated: np.ndarray, counts: LabelCounts) -> np.ndarray:
         largest = max(counts.rows.values())
         rarity = np.log(largest / self._by_output(counts.rows, largest))
-        probability_offsets = self._by_output(calibration.probability_offsets)
-        calibrated = logits + probability_offsets
-        offsets = fit_rare_class_offsets(
-            self.probabilities(calibrated),
-            rarity,
-            lambda offsets: self.indicators(self.decode_logits(calibrated + offsets)),
+        return fit_rare_class_offsets(
+            self.probabilities(calibrated), rarity, lambda by: self.indicators(self.decode_logits(calibrated + by))
         )
-        return replace(calibration, decision_offsets=self._by_name(probability_offsets + offsets))
 
     def prediction_columns(self, logits: np.ndarray) -> dict[str, np.ndarray]:
         names = np.array(self.output_names, dtype=object)
@@ -450,6 +459,9 @@ class MultiLabelProblem(ClassificationProblem):
     @classmethod
     def epoch_metric(cls, counts: LabelCounts) -> str:
         return cls.weighted_metric if counts.weights else "loss"
+
+    def balanced_weight(self, rows: int, all_rows: int) -> float:
+        return max(all_rows - rows, 1) / rows
 
     def uncalibrated(self, counts: LabelCounts) -> Problem:
         return replace(self, calibration=Calibration(at_least_one_label=counts.every_row_has_a_label))

@@ -55,6 +55,23 @@ def _output_layers(model: PreTrainedModel, width: int) -> list[nn.Linear]:
     return layers
 
 
+def _add_output_layers_to_adapter(model: PreTrainedModel) -> None:
+    """Have PEFT train and save the output layer, as it does by itself only under `task_type="SEQ_CLS"`."""
+    from peft.utils import ModulesToSaveWrapper
+
+    layers = _output_layers(model, model.config.num_labels)
+    if any(layer.weight.requires_grad for layer in layers):
+        return
+    config = model.peft_config[model.active_adapter]
+    base = model.get_base_model()
+    for name, module in list(base.named_modules()):
+        if module in layers:
+            wrapper = ModulesToSaveWrapper(module, model.active_adapter)
+            wrapper.set_adapter(model.active_adapter)
+            base.set_submodule(name, wrapper)
+            config.modules_to_save = [*(config.modules_to_save or []), name]
+
+
 def _replace_outputs(model: PreTrainedModel, names: list[str], old_ids: dict[str, list[int]], problem: str) -> None:
     """Give the model an output for each name. It starts as the mean of its `old_ids`, or at random without any."""
     for layer in _output_layers(model, model.config.num_labels):
@@ -67,6 +84,8 @@ def _replace_outputs(model: PreTrainedModel, names: list[str], old_ids: dict[str
                 for row, name in enumerate(names):
                     if old_ids.get(name):
                         new[row] = old[old_ids[name]].mean(0)
+        if hasattr(model, "peft_config"):  # An adapter's checkpoint has only what PEFT has made trainable.
+            new_layer.requires_grad_(layer.weight.requires_grad)
         layer.weight = new_layer.weight
         layer.bias = new_layer.bias
         layer.out_features = len(names)
@@ -76,6 +95,8 @@ def _replace_outputs(model: PreTrainedModel, names: list[str], old_ids: dict[str
     vars(model.config).pop("iwfit_scale", None)
     Calibration().store(model.config)
     model.num_labels = len(names)
+    if hasattr(model, "peft_config"):
+        _add_output_layers_to_adapter(model)
 
 
 def needs_new_head(known: Sequence[str], known_problem: str, wanted: Sequence[str], problem: str) -> bool:

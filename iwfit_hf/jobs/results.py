@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from transformers import Trainer
 
-from ..evaluation import baseline
 from ..evaluation.baseline import BASELINE
 from ..evaluation.intervals import effective_rows, wilson_interval
 from ..evaluation.problems import LabelCounts, Problem
@@ -68,7 +67,8 @@ def training_results(trainer: Trainer) -> dict[str, Any]:
 def _class_results(problem: Problem, counts: LabelCounts, test: Predictions) -> dict[str, Any]:
     """Collect the rare classes' recall, and the classes that the model never predicts."""
     classes = problem.metrics_by_class(problem.decode_labels(test.labels), problem.decode_logits(test.logits))
-    rare = {name: classes[name] for name in counts.rare if classes[name]["rows"]}
+    min_rows = 1 if counts.accuracy_misleads else MIN_MISSED_ROWS
+    rare = {name: classes[name] for name in counts.rare if classes[name]["rows"] >= min_rows}
     missed = {
         name: of["rows"] for name, of in classes.items() if of["rows"] >= MIN_MISSED_ROWS and not of["predicted"]
     }
@@ -125,9 +125,6 @@ def held_out_results(
         if "groups_by_class" in by_group:
             results["test_worst_group"] = {"column": column, **by_group["groups_by_class"][0]}
     return results
-
-
-baseline_results = baseline.baseline_results  # OLD
 
 
 # Judging
@@ -228,9 +225,8 @@ def score_lines(results: Mapping[str, Any], problem: Problem) -> Iterator[str]:
     main = problem.main_metric
     rows = f"{results['test_samples']:,} test rows"
     if results.get("folds"):
-        rows = (
-            f"{results['test_samples']:,} rows, each predicted by the one of {results['folds']} folds that left it out"
-        )
+        yield f"For its score, each row was predicted by the one of {results['folds']} folds that left it out."
+        rows = f"{results['test_samples']:,} rows"
     if results.get("test_clusters", np.inf) < results["test_samples"]:
         rows += f" ({results['test_clusters']:,} independent ones)"
     others = [f"{TITLES[name]} is {format_metric(name, results[f'test_{name}'])}" for name in problem.summary_metrics]

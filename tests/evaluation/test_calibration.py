@@ -69,12 +69,14 @@ def test_a_rare_class_gets_the_threshold_of_the_best_f1_and_keeps_honest_probabi
     assert problem.confidence(logits)[predicted == 1].mean() == pytest.approx(true[predicted == 1].mean(), abs=0.04)
 
 
-def test_class_weights_keep_their_decisions_and_lose_their_bias():
+@pytest.mark.parametrize("is_by_group", [False, True])
+def test_class_weights_set_the_threshold_and_do_not_bias_the_probabilities(is_by_group):
     true, true_logits = rare_rows()
-    weighted = true_logits + np.log([1, 24])
-    counts = LabelCounts({"a": 960, "b": 40}, weights={"a": 1, "b": 24})
-    problem, logits = fitted(SingleLabelProblem("ab"), true, weighted, counts)
-    assert (problem.decode_logits(logits) == weighted.argmax(1)).all()
+    half_weighted = true_logits + np.log([1, 24]) / 2
+    counts = LabelCounts({"a": 960, "b": 40}, weights={"a": 1, "b": 24}, is_by_group=is_by_group)
+    problem, logits = fitted(SingleLabelProblem("ab"), true, half_weighted, counts)
+    expected = half_weighted if is_by_group else true_logits + np.log([1, 24])
+    assert (problem.decode_logits(logits) == expected.argmax(1)).mean() > 0.98
     assert problem.probabilities(logits) == pytest.approx(special.softmax(true_logits, 1), abs=0.04)
 
 

@@ -111,7 +111,7 @@ def test_corrected_test_rows_are_also_scored_as_they_were_given(jobs, capsys):
     assert abs(score(corrected) - score(as_given)) > 0.01
     keys = [f"test_{metric}", "test_samples", f"test_{metric}_as_given", "test_samples_as_given"]
     assert [results[key] for key in keys] == expected
-    sentence = re.search("On the 60 uncorrected test rows, the model has an [^(\n]*", jobs.printed)[0]
+    sentence = re.search(r"On the 60 uncorrected test rows, the model has an .*(?=\.\n)", jobs.printed)[0]
 
     metrics = evaluate("out --by shop --against out/.")
     assert [part[key] for part in (metrics, metrics["as_given"]) for key in (metric, "samples")] == expected

@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 import torch
 import transformers as tf
+from safetensors.torch import load_file
 from transformers import pipeline
 
-from iwfit_hf import TextCNNConfig, TextCNNForSequenceClassification, train_word_tokenizer
+from iwfit_hf import TextCNNConfig, TextCNNForSequenceClassification, TransferJob, train_word_tokenizer
 from iwfit_hf.cli import main
 from iwfit_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, dataset_problem_type
 from iwfit_hf.data.loading import load_text_data
@@ -168,3 +169,16 @@ def test_a_change_of_units_changes_no_prediction():
 def test_what_needs_classes_is_refused(line, message):
     with pytest.raises(SystemExit, match=message):
         run(f"{line} --model_name_or_path cnn")
+
+
+def test_an_adapter_that_leaves_out_the_output_layer_trains_and_keeps_it():
+    peft = pytest.importorskip("peft")
+    line = "--model_name_or_path bert --target several.csv --rule uniform --num_train_epochs 2 --learning_rate 0.01"
+    job = TransferJob.from_command_line(f"{line} --output_dir out --use_cpu --save_total_limit 1".split())
+    job.model = peft.get_peft_model(job.model, peft.LoraConfig(target_modules=["query"]))
+    results = job.run()
+    assert evaluate("out")["loss"] == pytest.approx(results["test_loss"], abs=1e-5)
+    [checkpoint] = Path("out").glob("checkpoint-*/adapter_model.safetensors")
+    [bias] = [tensor for name, tensor in load_file(checkpoint).items() if name.endswith("classifier.bias")]
+    assert bias.any()
+    torch.testing.assert_close(load_file("out/model.safetensors")["classifier.bias"] * results["temperature"], bias)
