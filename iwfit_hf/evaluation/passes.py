@@ -1,21 +1,16 @@
 """The two ways to get a classifier's logits for tokenized rows: with a trainer, and without."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, Trainer
 
 from ..padding import skipping_padding
 from ..utils.workarounds import predict_with_step
-
-MIN_ONEDNN_WEIGHTS = 100_000  # for a smaller layer, converting its inputs costs more than it gains
 
 
 def _by_length(rows: Sequence[Mapping]) -> np.ndarray:
@@ -36,18 +31,6 @@ def predict_with_trainer(trainer: Trainer, rows: Sequence[Mapping]) -> np.ndarra
     return logits[order.argsort()]
 
 
-class _OneDnnLinear(TorchFunctionMode):
-    """Runs large linear layers on a CPU through oneDNN. On AMD's, that is twice as fast as MKL, the default."""
-
-    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if function is F.linear and len(args) == 3:
-            inputs, weight, bias = args
-            is_large = weight.numel() >= MIN_ONEDNN_WEIGHTS and inputs.numel() > 0
-            if is_large and inputs.is_cpu and weight.dtype == torch.float32:
-                return F.linear(inputs.to_mkldnn(), weight, bias).to_dense()
-        return function(*args, **kwargs or {})
-
-
 @torch.no_grad()
 def predict_with_model(
     model: PreTrainedModel, rows: Sequence[Mapping], collator: Callable, batch_size: int, progress: tqdm | None = None
@@ -55,7 +38,7 @@ def predict_with_model(
     """Return the logits in the rows' order. The model must be in evaluation mode."""
     order = _by_length(rows)
     logits = np.empty((len(rows), model.config.num_labels), np.float32)
-    with skipping_padding(model), _OneDnnLinear() if torch.backends.mkldnn.is_available() else nullcontext():
+    with skipping_padding(model):
         for start in range(0, len(rows), batch_size):
             indices = order[start : start + batch_size]
             batch = collator([rows[index] for index in indices])

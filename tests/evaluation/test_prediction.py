@@ -150,7 +150,7 @@ def test_calibration_is_inside_the_saved_layer_and_changes_no_label():
 
 
 def test_the_fast_pass_gives_each_rows_own_logits():
-    model = bert(hidden_size=320, initializer_range=0.05).eval()  # wide enough for oneDNN
+    model = bert(hidden_size=320, initializer_range=0.05).eval()  # wide enough for every fast path
     rows = [{"input_ids": np.arange(1, length)} for length in (9, 3, 5, 2, 7)]
     expected = torch.cat([model(torch.tensor(row["input_ids"])[None]).logits for row in rows]).detach().numpy()
     assert predict_with_model(model, rows, PaddingCollator(0), 2) == pytest.approx(expected, abs=1e-5)
