@@ -15,6 +15,7 @@ from ..data.tables import stack
 from ..history.callback import find_rows
 from ..history.columns import AnyDataset, has_column, row_ids
 from ..history.history import LossHistory
+from ..utils.messages import InputError
 from ..utils.workarounds import tokenizer_of
 from ..weighting.fixed import REVIEWED
 from ..weighting.groups import read_groups
@@ -39,8 +40,10 @@ def gather_rows(trainer: "InstanceWeightedTrainer", texts: Sequence[str] | None)
     # TRL filters, shuffles and packs its own data sets, so its trainer keeps the rows as they were before that.
     sft_rows = getattr(trainer, "tokenized_rows", None)
     dataset = trainer.train_dataset if sft_rows is None else sft_rows
-    is_reorderable = sft_rows is None and not isinstance(dataset, IterableDataset)
-    order = find_rows(history, dataset, weighting.id_column) if is_reorderable else None
+    if dataset is None:
+        raise InputError("The trainer has no train_dataset. Give it the rows that the loss history was made with.")
+    is_stream = isinstance(dataset, IterableDataset)
+    order = None if is_stream else find_rows(history, dataset, weighting.id_column)
     carried = _carried_columns(dataset, weighting.group_column)
     if texts is None and "text" not in carried:
         texts = _decode_texts(trainer, dataset)
@@ -48,7 +51,7 @@ def gather_rows(trainer: "InstanceWeightedTrainer", texts: Sequence[str] | None)
     columns = _predict_columns(trainer, dataset, section)
     if not columns:
         section = section_for_history(history)
-    if is_reorderable:
+    if not is_stream:
         columns |= _id_columns(dataset, weighting.id_column)
     train = _as_table("train", columns) if columns else None
     parts = [_add_columns(join_history(train, history, texts, order), carried)]

@@ -151,6 +151,9 @@ def test_a_new_trainer_with_the_saved_model_and_history_gives_the_same_report(tm
     later.loss_history = LossHistory.load(tmp_path)
     pd.testing.assert_frame_equal(report_table(later), report_table(first))
     assert write_report(later).read_text("utf-8") == write_report(first).read_text("utf-8")
+    later.train_dataset = None
+    with pytest.raises(InputError, match="no train_dataset"):
+        report_table(later)
 
 
 def test_soft_labels_have_the_final_loss_and_the_models_probabilities(tmp_path):
