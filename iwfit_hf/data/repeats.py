@@ -28,7 +28,8 @@ _NAME = r"\p{Lu}[\p{Ll}'’-]+"
 _GREETING = r"^\W*(?i:hi|hello|hey|dear|greetings|good (?:morning|afternoon|evening))\b(?:(?: \pL+){0,2} ?[,:!\n])?"
 _SIGN_OFF = r"(?i:(?:many )?thanks|thank you|(?:\w+ )?regards|best wishes|best,|cheers|(?:yours )?sincerely|sent from)"
 _SIGNATURE = rf"[.,!?\n]\W*{_SIGN_OFF}(?:\W+\w+){{0,4}}\W*$|(?:[.!?\n]| -)\W*{_NAME}(?: {_NAME}){{0,2}}\s*$"
-_NUMBER_OR_ADDRESS = r"https?://\S+|[\w.+-]*@[\w.-]+|[\w-]*\p{Nd}[\w-]*(?:[.,:]\p{Nd}+)*"
+_ADDRESS = r"https?://\S+|[\w.+-]*@[\w.-]+"
+_NUMBER = r"(?i:\b(?:ticket|case|ref|reference)[ :#]+)?[\w-]*\p{Nd}[\w-]*(?:[.,:]\p{Nd}+)*"
 _NAMES_IN_A_SENTENCE = rf"([\pL,])(?: +{_NAME})+"
 _UNSPACED_LETTER = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _ID_COLUMN_NAME = re.compile(r"([a-z]I[Dd]|(^|[\W_])(?i:id|no|number|key|ticket|thread|customer|user|document))$")
@@ -156,7 +157,7 @@ def _sentences(rows: datasets.Dataset) -> Iterator[list[list[str]]]:
     names = [name for name in ("text", "text_pair") if name in rows.column_names]
     for batch in rows.with_format("arrow", columns=names).iter(BATCH_ROWS):
         texts = pc.binary_join_element_wise(*(batch[name].combine_chunks().cast(pa.string()) for name in names), "\n")
-        texts = pc.replace_substring_regex(texts, _NUMBER_OR_ADDRESS, "")
+        texts = pc.replace_substring_regex(texts, f"{_ADDRESS}|{_NUMBER}", "")
         texts = pc.replace_substring_regex(texts, f"{_GREETING}|{_SIGNATURE}", "")
         texts = pc.replace_substring_regex(texts, _UNSPACED_LETTER, r" \0 ")
         nameless = pc.replace_substring_regex(texts, _NAMES_IN_A_SENTENCE, r"\1")
@@ -217,19 +218,18 @@ def _label_agreement(rows: datasets.Dataset, name: str) -> float:
     is_id = bool(_ID_COLUMN_NAME.search(name))
     # Larger groups are kinds of rows, such as products or subtopics, which new rows will be of as well.
     are_small = sizes.mean() <= 50 if is_id else sizes.mean() <= 20 and sizes.max() <= max(len(rows) / 20, 5)
-    if not are_small or len(sizes) < max(10, 2 * frame["label"].nunique()):
+    repeats = len(frame) - len(sizes)
+    if not are_small or repeats < len(rows) / 20 or len(sizes) < max(10, 2 * frame["label"].nunique()):
         return 0
     numbers = pd.to_numeric(frame["value"], errors="coerce")
     frame["order"] = numbers if numbers.notna().all() else frame["value"]
     frame = frame.sample(frac=1, random_state=0).sort_values(["order", "value"], kind="stable")
     same_value = (frame["value"] == frame["value"].shift()).to_numpy()
     same_label = (frame["label"] == frame["label"].shift()).to_numpy()
-    if same_value.sum() < len(rows) / 20:
-        return 0
     chance = (frame["label"].value_counts(normalize=True) ** 2).sum()
     margin = (1 - chance) / 5
     if not is_id:
         chance = max(chance, same_label[~same_value].mean())
-    agreeing, pairs = same_label[same_value].sum(), same_value.sum()
-    is_clear = agreeing / pairs - chance > margin and stats.binom.sf(agreeing - 1, pairs, chance) < 1e-4
-    return agreeing - chance * pairs if is_clear else 0
+    agreeing = same_label[same_value].sum()
+    is_clear = agreeing / repeats - chance > margin and stats.binom.sf(agreeing - 1, repeats, chance) < 1e-4
+    return agreeing - chance * repeats if is_clear else 0

@@ -39,7 +39,7 @@ def clusters_of(*texts):
 @pytest.mark.parametrize(
     "texts",
     [
-        ["Card lost, ticket #48213", "card lost, Ticket #7", "Card lost, ticket AB-991"],
+        ["Card lost", "Card lost, ticket #48213", "card lost, Ticket #7", "Card lost, ticket AB-991"],
         [MESSAGE, f"Hi Anna, {MESSAGE}", f"Dear support team,\n{MESSAGE}", f"hello {MESSAGE}"],
         [MESSAGE, f"{MESSAGE}. Regards, Bob Smith", f"{MESSAGE}, thanks", f"{MESSAGE}.\n- Zoë"],
         [f"This is Anna and {MESSAGE}", f"This is Bob Smith and {MESSAGE}"],
