@@ -146,18 +146,18 @@ class Workers:
         waiting = list(items)
         unfinished = {item.name for item in items}
         failed = set()
-        running: dict[Future, WorkItem] = {}
-        while waiting or running:
+        started: dict[Future, WorkItem] = {}
+        while waiting or started:
             ready = [item for item in waiting if item.after not in unfinished]
-            for item in ready[: self.jobs - len(running)]:
+            for item in ready[: self.jobs - len(started)]:
                 waiting.remove(item)
                 if item.after in failed:
                     yield item, WorkResult(error=f"{item.after} failed")
                 else:
                     before_start(item)
-                    running[self._submit(item)] = item
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                item = running.pop(future)
+                    started[self._submit(item)] = item
+            for future in wait(started, return_when=FIRST_COMPLETED).done:
+                item = started.pop(future)
                 try:
                     result = future.result()
                 except BrokenProcessPool:

@@ -55,10 +55,12 @@ class Release:
 
     def settings(self, flags: Flags) -> Settings:
         """Complete a run's flags with this release's defaults."""
+        if self._version >= 3:
+            given = {name: value for name, value in flags.items() if value is not None}
+            return transfer_settings(given, {}, RunSettings).with_flags(folds=0)
+        # A `source` of None chose the LSTM, and no default depended on the data.
         settings = transfer_settings(flags, earlier_defaults(self._version, flags), RunSettings)
-        if self._version < 3:  # No default depended on the data.
-            settings = settings.with_flags(**settings.flags)
-        return settings.with_flags(folds=0)
+        return settings.with_flags(**settings.flags)
 
     def naming_flags(self, settings: Settings, digests: Callable[[Path, str], dict[str, str]]) -> Flags:
         """Return what a run's name is made from: the flags that affect its result and differ from their defaults."""

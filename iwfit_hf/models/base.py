@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers import initialization as init
 from transformers.modeling_outputs import SequenceClassifierOutput
+from transformers.utils import can_return_tuple
 
 from .packing import TokenOrder
 from .plain import can_bypass
@@ -154,6 +155,34 @@ class WordModel(PreTrainedModel):
         else:
             loss = F.binary_cross_entropy_with_logits(scores, labels.to(scores.dtype).view_as(scores))
         return SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=hidden_states)
+
+
+class PooledClassifier(WordModel):
+    """The base class of the classifiers that put a `classifier` on the `pooler_output` of their `model`."""
+
+    _auto_class = "AutoModelForSequenceClassification"
+    accepts_loss_kwargs = False
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: object,
+    ) -> SequenceClassifierOutput:
+        """Return the logits, and the loss if there are `labels`. The other arguments are those of the encoder."""
+        encoded = self.model(
+            input_ids,
+            attention_mask,
+            pooled_only=True,
+            inputs_embeds=inputs_embeds,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
+        )
+        return self.classifier_output(self.classifier(encoded.pooler_output), labels, encoded.hidden_states)
 
 
 class ReluHead(nn.Module):

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutputWithPooling, SequenceClassifierOutput
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
-from .base import ReluHead, WordModel, WordModelConfig, device_of, embed_packed, record_state
+from .base import PooledClassifier, ReluHead, WordModel, WordModelConfig, device_of, embed_packed, record_state
 from .packing import POOLINGS, order_tokens
 from .plain import can_bypass
 from .recurrence import run_lstm
@@ -113,7 +113,7 @@ class LSTMModel(WordModel):
         )
 
 
-class LSTMForSequenceClassification(WordModel):
+class LSTMForSequenceClassification(PooledClassifier):
     """The LSTM classifier of Wang et al. 2019: `LSTMModel`, pooled over each text, then a ReLU layer and the logits.
 
     As in transformers, `config.problem_type` chooses the loss, and is otherwise inferred from the labels.
@@ -129,8 +129,6 @@ class LSTMForSequenceClassification(WordModel):
     """
 
     config_class = LSTMConfig
-    _auto_class = "AutoModelForSequenceClassification"
-    accepts_loss_kwargs = False
 
     def __init__(self, config: LSTMConfig) -> None:
         super().__init__(config)
@@ -138,24 +136,3 @@ class LSTMForSequenceClassification(WordModel):
         pooled_size = 3 * config.hidden_size if config.pooling == "concat" else config.hidden_size
         self.classifier = ReluHead(pooled_size, config)
         self.post_init()
-
-    @can_return_tuple
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        labels: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        output_hidden_states: bool | None = None,
-        **kwargs: object,
-    ) -> SequenceClassifierOutput:
-        """Return the logits, and the loss if there are `labels`. The other arguments are those of the encoder."""
-        encoded = self.model(
-            input_ids,
-            attention_mask,
-            pooled_only=True,
-            inputs_embeds=inputs_embeds,
-            output_hidden_states=output_hidden_states,
-            return_dict=True,
-        )
-        return self.classifier_output(self.classifier(encoded.pooler_output), labels, encoded.hidden_states)

@@ -4,10 +4,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutputWithPooling, SequenceClassifierOutput
+from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import can_return_tuple
 
-from .base import ReluHead, WordModel, WordModelConfig, device_of, embed_padded
+from .base import PooledClassifier, ReluHead, WordModel, WordModelConfig, device_of, embed_padded
 from .convolution import packed_conv_max_pool, padded_conv_max_pool
 from .plain import can_bypass
 
@@ -114,7 +114,7 @@ class TextCNNModel(WordModel):
         return padded_conv_max_pool(inputs_embeds, convs, max_kernel_size, mask)
 
 
-class TextCNNForSequenceClassification(WordModel):
+class TextCNNForSequenceClassification(PooledClassifier):
     """The CNN classifier of Wang et al. 2019: `TextCNNModel`, then a ReLU layer and the logits.
 
     As in transformers, `config.problem_type` chooses the loss, and is otherwise inferred from the labels.
@@ -130,31 +130,9 @@ class TextCNNForSequenceClassification(WordModel):
     """
 
     config_class = TextCNNConfig
-    _auto_class = "AutoModelForSequenceClassification"
-    accepts_loss_kwargs = False
 
     def __init__(self, config: TextCNNConfig) -> None:
         super().__init__(config)
         self.model = TextCNNModel(config)
         self.classifier = ReluHead(config.num_filters * len(config.kernel_sizes), config)
         self.post_init()
-
-    @can_return_tuple
-    def forward(
-        self,
-        input_ids: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        labels: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
-        output_hidden_states: bool | None = None,
-        **kwargs: object,
-    ) -> SequenceClassifierOutput:
-        """Return the logits, and the loss if there are `labels`. The other arguments are those of the encoder."""
-        encoded = self.model(
-            input_ids,
-            attention_mask,
-            inputs_embeds=inputs_embeds,
-            output_hidden_states=output_hidden_states,
-            return_dict=True,
-        )
-        return self.classifier_output(self.classifier(encoded.pooler_output), labels, encoded.hidden_states)

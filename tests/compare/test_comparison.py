@@ -237,6 +237,14 @@ def test_a_default_that_is_passed_names_another_run_where_the_recipe_would_repla
     assert len(Plan(*parse_comparison(line.split())).runs) == 3
 
 
+def test_a_target_alone_is_compared_with_the_default_jobs_model_and_rule():
+    runs = Plan(*parse_comparison(["--target", "target", "--use_cpu"])).runs.values()
+    assert {(run.settings.job.model_name_or_path, run.rule) for run in runs} == {
+        ("auto", "uniform"),
+        ("auto", "noise_robust"),
+    }
+
+
 def test_copies_among_the_scored_rows_are_recorded():
     rows = pd.read_csv("target/test.csv")
     pd.concat([rows[:20], rows[3:4].assign(text=f"Hi team, {rows.text[3]}")]).to_csv("target/test.csv", index=False)
