@@ -78,7 +78,7 @@ def test_later_results_ask_for_an_upgrade():
         read_results(Path())
 
 
-@pytest.mark.parametrize("name", ["v1/comparison", "v3/comparison"])
+@pytest.mark.parametrize("name", ["v1/comparison", "v3/comparison", "v4/comparison"])
 def test_a_comparison_is_summed_up_as_it_was(name):
     shutil.copytree(FIXTURES / name, "out")
     main(["report", "out"])
@@ -89,7 +89,7 @@ def test_a_comparison_is_summed_up_as_it_was(name):
     pd.testing.assert_frame_equal(found[stored.columns], stored)
 
 
-@pytest.mark.parametrize("name", ["v1/comparison", "v3/comparison"])
+@pytest.mark.parametrize("name", ["v1/comparison", "v3/comparison", "v4/comparison"])
 def test_repeating_a_comparisons_command_trains_nothing(name, capsys):
     shutil.copytree(FIXTURES / name, "out")
     flags = [*json.loads(Path("out/command.json").read_text()), "--output_dir", "out"]
