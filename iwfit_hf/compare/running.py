@@ -230,7 +230,7 @@ class Measurement:
         return self._seconds(train + test, train * epochs, scored)
 
 
-def _decided_flags(before: Settings, after: Settings) -> Flags:
+def _decided_flags(before: Settings, after: Settings) -> dict[str, Any]:
     return {name: value for name, value in after.flags.items() if value != before.flags.get(name)}
 
 

@@ -35,7 +35,7 @@ def run_path(folder: Path, name: str) -> Path:
 
 def read_run(path: Path) -> JsonObject:
     """Read a run's results. What its release did not record is empty, or None."""
-    run = {"subgroups": [], "same_cluster": []} | read(path)
+    run: JsonObject = {"subgroups": [], "same_cluster": []} | read(path)
     return run | {epoch: {"test_macro_f1": None} | run[epoch] for epoch in ("best", "last")}
 
 

@@ -103,10 +103,24 @@ def find_clusters(rows: datasets.Dataset, keep_together: str | None = None) -> n
             f"{is_template.sum():,} of {len(rows):,} rows follow a few templates, {_example(rows, is_template)}. "
             "They count as different texts, so a score says how well those templates are known, not other wordings."
         )
-    labellings = [keys, pd.Series(clusters).mask(is_template)]
-    if keep_together:
-        labellings.append(_cells(rows, keep_together))
-    return _connected(len(rows), [_equal_pairs(labelling) for labelling in labellings])
+    clusters = _connected(len(rows), [_equal_pairs(keys), _equal_pairs(pd.Series(clusters).mask(is_template))])
+    return _join_with_column(clusters, _cells(rows, keep_together)) if keep_together else clusters
+
+
+def _join_with_column(copies: np.ndarray, cells: pd.Series) -> np.ndarray:
+    """Join the clusters of copies with those of a column's values.
+
+    A text such as "Thanks!" recurs in many tickets, and could chain them all into one. Then only the texts that few
+    tickets have join them, or none.
+    """
+    too_large = max(len(cells) / 10, 2 * cells.value_counts().max())
+    values_with_text = cells.groupby(copies).transform("nunique")
+    for most in (np.inf, 2, 1):
+        linking = pd.Series(copies).where(values_with_text <= most)
+        clusters = _connected(len(cells), [_equal_pairs(cells), _equal_pairs(linking)])
+        if np.bincount(clusters).max() <= too_large:
+            break
+    return clusters
 
 
 def _equal_pairs(values: np.ndarray | pd.Series) -> np.ndarray:

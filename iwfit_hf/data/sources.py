@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeAlias
 
 import datasets
 import numpy as np
@@ -32,7 +33,7 @@ _SPLIT_ALIASES_BESIDE_TRAIN = _SPLIT_ALIASES | {
 _SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls"}
 _IGNORED_NAME = re.compile(r"(?i)[.~]|__MACOSX|thumbs\.db|desktop\.ini|(readme|licen[cs]e|dataset_infos?)(\.|$)")
 TablesBySplit = dict[str, list[SourceTable]]
-Source = str | os.PathLike | pd.DataFrame | Mapping[str, str | os.PathLike | pd.DataFrame]
+Source: TypeAlias = str | os.PathLike | pd.DataFrame | Mapping[str, str | os.PathLike | pd.DataFrame]
 
 
 def source_name(source: Source) -> str:

@@ -41,7 +41,9 @@ def with_clusters(splits: Mapping[str, datasets.Dataset], keep_together: str | N
     """Give every split the column `CLUSTER`, whose numbers they share. `keep_together` is the flag's value."""
     column = keep_together_column(splits["train"], keep_together)
     names = ["text", "text_pair", "label", "source_file", "source_row"]
-    clusters = find_clusters(join_splits(splits, [*names, column] if column not in (None, *names) else names), column)
+    clusters = find_clusters(
+        join_splits(splits, [*names, column] if column and column not in names else names), column
+    )
     parts = np.split(clusters, np.cumsum([len(rows) for rows in splits.values()]))
     return datasets.DatasetDict({name: with_column(splits[name], CLUSTER, part) for name, part in zip(splits, parts)})
 

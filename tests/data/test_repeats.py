@@ -102,6 +102,13 @@ def test_a_columns_values_and_copies_join_across_splits_and_blank_cells_join_not
     assert len(set(clusters)) == len(clusters) - 2
 
 
+def test_a_stock_phrase_does_not_chain_all_tickets_into_one_cluster():
+    texts = [text if row % 4 else "Any news?" for row, text in enumerate(unrelated(200))]
+    texts[5] = texts[1]
+    found = find_clusters(load(texts, ticket=np.arange(200) // 4), "ticket")
+    assert np.bincount(found).tolist() == [8] + [4] * 48
+
+
 TICKETS = np.arange(400) // 4
 LABELS = np.random.default_rng(0).integers(3, size=100)[TICKETS]
 
