@@ -283,8 +283,8 @@ class ClassificationProblem(Problem):
         if counts.weights:
             weights = self._by_output(counts.weights, 1.0)
             return np.log(np.maximum(weights, weights.max() / 1000))
-        has_rare_rows = self.indicators(true).any(0)[np.isin(list(self.output_names), counts.rare)].any()
-        if counts.is_skewed and has_rare_rows:
+        is_rare = np.isin(list(self.output_names), counts.rare)
+        if counts.is_skewed and self.indicators(true)[:, is_rare].any():
             return self._prior_logits(self._by_output(counts.rows, max(counts.rows.values())))
         return np.zeros(len(self.output_names))
 

@@ -149,7 +149,9 @@ class _Outputs(NamedTuple):
 class _Scoring:
     """Some labelled rows, and the models to score on them. The classes are those of all of them together."""
 
-    def __init__(self, configs: dict[str, PreTrainedConfig], rows: datasets.Dataset, settings: EvaluationSettings):
+    def __init__(
+        self, configs: dict[str, PreTrainedConfig], rows: datasets.Dataset, settings: EvaluationSettings
+    ) -> None:
         self.configs = configs
         self.rows = rows.remove_columns([name for name in (LOGITS, CLUSTER) if name in rows.column_names])
         self.own_rows = rows
@@ -205,8 +207,8 @@ class _Scoring:
         paired = outputs.is_unseen & other_outputs.is_unseen
         if not paired.any():
             raise InputError(
-                f"{model} or {other} was trained on each of these rows, so they cannot be compared on them. Name a "
-                "labelled file of new rows after the model."
+                f"{model} or {other} has seen each of these rows, a near copy of it, or a row that is kept together "
+                "with it, so they cannot be compared on them. Name a labelled file of new rows after the model."
             )
         problem, other_problem = self.problem(model), self.problem(other)
         ours, theirs = outputs.held_out[paired], other_outputs.held_out[paired]
@@ -216,6 +218,7 @@ class _Scoring:
         if self.groups is not None:
             worst = f"worst_group_{problem.main_metric}"
             against[worst] = score_groups(other_problem, theirs, self.groups[paired])[worst]
+            against[f"{worst}_difference"] = score_groups(problem, ours, self.groups[paired])[worst] - against[worst]
         return against
 
     def metrics(self, model: str, own_rows: bool) -> dict[str, Any]:
@@ -230,6 +233,8 @@ class _Scoring:
             if outputs.is_unseen.any() and (outputs.out_of_fold or not outputs.is_unseen.all()):
                 unseen = score(problem, outputs.held_out[outputs.is_unseen])
                 metrics["unseen"] = unseen | {"out_of_fold": outputs.out_of_fold}
+            elif not outputs.is_unseen.any():
+                metrics["unseen"] = {"samples": 0}
         if self.groups is not None:
             metrics |= {"by": self.settings.by} | score_groups(problem, outputs.predictions, self.groups)
         if self.settings.against:
@@ -273,8 +278,10 @@ def _format_metrics(metrics: dict[str, Any], model: str) -> Iterator[str]:
         yield f"  calibration error: {metrics['calibration_error']:.1%}, the mean gap between confidence and accuracy"
     else:
         yield f"  baseline: an RMSE of {metrics['mean_baseline_rmse']:.4g}, by always answering the mean"
-    if "unseen" in metrics:
-        unseen = metrics["unseen"]
+    unseen = metrics.get("unseen")
+    if unseen and not unseen["samples"]:
+        yield "  It was trained on all these rows, or on near copies, so these scores do not hold for new rows."
+    elif unseen:
         rows = "that it was not trained on"
         if unseen.get("out_of_fold"):
             rows += ", or that a fold left out"
@@ -292,7 +299,8 @@ def _format_metrics(metrics: dict[str, Any], model: str) -> Iterator[str]:
             yield _table(f"By {metrics['by']} and class, the worst first", metrics["groups_by_class"])
         yield f"\nThe worst group has {describe_score(metrics, 'worst_group_{}')}."
         if "against" in metrics:
-            yield f"That of {metrics['against']['model']} has {describe_score(metrics['against'], 'worst_group_{}')}."
+            worst = describe_score(metrics["against"], "worst_group_{}")
+            yield f"That of {metrics['against']['model']} has {worst}, on the rows that neither had seen."
     if "against" in metrics:
         yield from _format_differences(metrics["against"])
     if "as_given" in metrics:

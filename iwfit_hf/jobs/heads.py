@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import datasets
 import numpy as np
@@ -193,9 +193,6 @@ class Adjustment:
     def logits(self, logits: np.ndarray) -> np.ndarray:
         return logits / self.temperature + self.bias
 
-    def __call__(self, predictions: Predictions) -> Predictions:
-        return replace(predictions, logits=self.logits(predictions.logits))
-
 
 @torch.no_grad()
 def calibrate(model: PreTrainedModel, held_out: Predictions, counts: LabelCounts, enabled: bool = True) -> Adjustment:
@@ -209,17 +206,18 @@ def calibrate(model: PreTrainedModel, held_out: Predictions, counts: LabelCounts
     if enabled:
         calibration = problem.fit_calibration(problem.decode_labels(held_out.labels), held_out.logits, counts)
     adjustment = Adjustment()
-    if calibration.temperature is not None:
+    temperature = calibration.temperature
+    if temperature is not None:
         layers = _output_layers(model, model.config.num_labels)
         bias = np.zeros(model.config.num_labels, np.float32)
         if layers[0].bias is not None:
             bias += [calibration.decision_offsets.get(name, 0) for name in output_names(model.config)]
             calibration = calibration.with_decisions_in_layer()
-        adjustment = Adjustment(calibration.temperature, bias)
+        adjustment = Adjustment(temperature, bias)
         for layer in layers:
             with gathered_parameters(model, layer):
-                layer.weight.div_(adjustment.temperature)
+                layer.weight.div_(temperature)
                 if layer.bias is not None:
-                    layer.bias.div_(adjustment.temperature).add_(layer.bias.new_tensor(bias))
+                    layer.bias.div_(temperature).add_(layer.bias.new_tensor(bias))
     calibration.store(model.config)
     return adjustment

@@ -46,7 +46,7 @@ class Predictor:
         model = backbones.load_classifier(name, tokenizer, settings.trust_remote_code)
         return cls(model.to(PartialState().device), tokenizer, settings.batch_size)
 
-    def logits(self, texts: list[str], pairs: list[str] | None = None, progress: tqdm | None = None) -> np.ndarray:
+    def logits(self, texts: list[str], pairs: list[str] | None = None, *, progress: tqdm | None = None) -> np.ndarray:
         """Return the logits for texts, or for pairs of texts."""
         logits = np.empty((len(texts), self.model.config.num_labels), np.float32)
         for start in range(0, len(texts), CHUNK_ROWS):

@@ -244,8 +244,8 @@ def score_lines(results: Mapping[str, Any], problem: Problem) -> Iterator[str]:
         unseen = results["test_samples_unseen"]
         yield f"{results['test_samples'] - unseen:,} test rows have a near copy, or a row of their group, in training."
         if unseen:
-            scores = describe_score(results, "test_{}_unseen")
-            yield f"On the {unseen:,} others, the model has {scores}. Expect that on new rows."
+            on_unseen = describe_score(results, "test_{}_unseen")
+            yield f"On the {unseen:,} others, the model has {on_unseen}. Expect that on new rows."
         else:
             yield "That is all of them, so these scores do not hold for new rows."
     if "test_samples_as_given" in results:

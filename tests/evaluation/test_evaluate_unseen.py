@@ -78,6 +78,7 @@ def test_near_copies_of_training_rows_are_not_unseen_and_cannot_be_paired(rows):
     unseen = evaluate("old mixed.csv")["unseen"]
     assert (unseen["samples"], unseen["accuracy"]) == (40, is_right("old", rows[160:]).mean())
     copies.to_csv("copies.csv", index=False)
+    assert evaluate("old copies.csv")["unseen"] == {"samples": 0}
     with pytest.raises(SystemExit, match="cannot be compared on them"):
         evaluate("old copies.csv --against folds")
 
