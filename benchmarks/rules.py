@@ -30,20 +30,18 @@ ARMS = {
     "paper": {"weighting": WeightingConfig("soft_mixing", keep_class_shares=False)},
     "balanced": {"weighting": WeightingConfig("uniform", class_weights="balanced")},
     "noise_robust": {"weighting": "noise_robust"},
-    "uniform+head": {"weighting": "uniform", "finetuning": HEAD},
     "noise_robust+head": {"weighting": "noise_robust", "finetuning": HEAD},
 }
 SITUATIONS = {
-    "clean": ["uniform", "soft_mixing", "noise_robust+head"],
-    "flipped": ["uniform", "soft_mixing", "noise_robust", "uniform+head", "noise_robust+head"],
-    "share-95": ["uniform", "soft_mixing", "paper", "balanced"],
-    "share-80": ["uniform", "soft_mixing", "paper"],
-    "share-67": ["uniform", "soft_mixing", "paper"],
-    "share-60": ["uniform", "paper"],
-    "one-rare": ["uniform", "paper"],
-    "scores": ["uniform", "paper"],
     "multi-label": ["uniform", "paper"],
     "tagging": ["uniform", "paper"],
+    "clean": ["uniform", "soft_mixing", "noise_robust+head"],
+    "flipped": ["uniform", "soft_mixing", "noise_robust", "noise_robust+head"],
+    "share-95": ["uniform", "soft_mixing", "paper", "balanced"],
+    "scores": ["uniform", "paper"],
+    "share-67": ["uniform", "paper"],
+    "one-rare": ["uniform", "paper"],
+    "share-80": ["uniform", "paper"],
 }
 
 
