@@ -8,7 +8,11 @@ import pandas as pd
 import pytest
 
 from iwfit_hf import ULMFiTJob
+from iwfit_hf.data.splits import FOLD
 from iwfit_hf.jobs.seen_texts import FILE, SeenTexts
+from iwfit_hf.jobs.target import read_target
+from iwfit_hf.jobs.transfer import transfer_settings
+from iwfit_hf.utils.messages import InputError
 
 from tests.commands import run
 from tests.evaluation.test_evaluation import evaluate
@@ -44,6 +48,34 @@ def test_held_out_texts_are_left_out_of_training_and_of_the_source():
         assert run(f"{line} --no_drop_overlap", "flattered")["test_accuracy"] > 0.9
 
 
+def target_of(source, **flags):
+    return read_target(source, transfer_settings({"target": "rows", **flags}, {}), None, folds_by_default=True)
+
+
+@pytest.mark.parametrize("folds", [0, None])
+@pytest.mark.parametrize("flag", [None, "Ticket", "none"])
+def test_a_tickets_rows_stay_in_one_split_or_fold(flag, folds):
+    tickets = np.arange(200) // 4
+    target = target_of(random_rows(200).assign(ticket=tickets, label=tickets % 2), keep_together=flag, folds=folds)
+    rows = pd.concat(split.to_pandas().assign(split=name) for name, split in target.splits.items())
+    parts = rows.groupby("ticket")["split" if folds == 0 else FOLD].nunique()
+    assert (target.folds, parts.max() == 1) == (0 if folds == 0 else 5, flag != "none")
+
+
+def test_given_splits_stay_as_they_are_and_their_near_copies_are_marked():
+    train, test = pd.read_csv("target/train.csv"), pd.read_csv("target/test.csv")[:20]
+    copies = train[:5].assign(text="Hi Anna, " + train.text[:5])
+    target = target_of({"train": train, "validation": test[10:], "test": pd.concat([copies, test[:10]])})
+    assert target.splits.num_rows == {"train": 200, "validation": 10, "test": 15}
+    assert target.unseen_test.tolist() == [False] * 5 + [True] * 10
+
+
+@pytest.mark.parametrize("labels", [["a"] * 40, [["a", "b"]] * 40])
+def test_no_job_trains_on_one_class(labels):
+    with pytest.raises(InputError, match="has one class only"):
+        target_of({"train": random_rows(40).assign(label=labels), "test": random_rows(10, seed=1)})
+
+
 def test_a_text_on_both_sides_of_a_date_is_not_trained_on():
     rows = random_rows(100)
     rows = pd.concat([rows, rows[:7]]).assign(day=pd.date_range("2024-01-01", periods=107))
@@ -57,7 +89,7 @@ def test_a_text_on_both_sides_of_a_date_is_not_trained_on():
 def test_rows_keep_their_split_when_a_model_is_trained_further(start):
     random_rows(200).to_csv("rows.csv", index=False)
     random_rows(50, seed=2).to_csv("source.csv", index=False)
-    run(f"{CNN} --target rows.csv --source source.csv --source_epochs 1 --max_steps 1", "first")
+    run(f"{CNN} --target rows.csv --source source.csv --source_epochs 1 --max_steps 1 --save_total_limit 1", "first")
     shutil.copytree("first", "released", ignore=shutil.ignore_patterns(Path(FILE).name))
     pd.concat([random_rows(100, seed=1), random_rows(200)]).to_csv("rows.csv", index=False)
     run(f"{FURTHER} --target rows.csv --data_seed 5 --model_name_or_path {start}")
