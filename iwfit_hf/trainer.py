@@ -145,7 +145,9 @@ class InstanceWeightedTrainer(PublishingTrainer):
             return nullcontext()
         setup = self._setup
         model = self._unwrapped_model
-        fixed_passes = setup.is_sharded or (setup.uses_ddp and workarounds.has_reentrant_checkpointing(model))
+        fixed_passes = setup.is_sharded or (
+            setup.uses_ddp and workarounds.has_reentrant_checkpointing(model.modules())
+        )
         return skipping_padding(model, fixed_passes=fixed_passes, custom_loss=setup.has_custom_loss(training))
 
     def _upper_layers(self) -> AbstractContextManager:

@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral
 from typing import Any
 
 import datasets
@@ -204,7 +203,9 @@ def check_stored_labels(dataset: AnyDataset, num_labels: int, ids: Sequence | pd
         if isinstance(dataset, datasets.Dataset):
             labels = dataset.with_format("arrow", columns=[name])[:][name].to_numpy()
         else:
-            labels = np.array([row[name] if isinstance(row[name], Integral) else IGNORE_INDEX for row in dataset])
+            labels = np.array(
+                [row[name] if isinstance(row[name], int | np.integer) else IGNORE_INDEX for row in dataset]
+            )
         if labels.dtype.kind == "i":
             check_labels(labels, num_labels, ids)
 

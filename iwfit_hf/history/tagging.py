@@ -9,7 +9,6 @@ import copy
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Any
 
 import datasets
@@ -182,10 +181,10 @@ def _labels_and_lengths(rows: list) -> tuple[list[int] | None, list[int] | None]
         return None, None
     labels = None
     label_name = "label" if "label" in rows[0] else "labels"
-    if all(isinstance(row.get(label_name), Integral) for row in rows):
+    if all(isinstance(row.get(label_name), int | np.integer) for row in rows):
         labels = [int(row[label_name]) for row in rows]
     lengths = None
-    if all(isinstance(row.get("input_ids"), Sized) for row in rows):
+    if all(hasattr(row.get("input_ids"), "__len__") for row in rows):
         lengths = [len(row["input_ids"]) for row in rows]
     return labels, lengths
 

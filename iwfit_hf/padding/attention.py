@@ -7,7 +7,7 @@ take a packed sequence, `grouping_rows` runs the whole encoder once for each gro
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -68,6 +68,19 @@ def packing_layers(config: PreTrainedConfig, layers: Sequence[nn.Module], first_
             yield
         finally:
             config._attn_implementation = original  # noqa: SLF001
+
+
+def packing_dropout(dropout: nn.Module) -> AbstractContextManager:
+    """Return a context in which a dropout before the layers draws no random numbers for padding, on a CPU."""
+    stock_forward = dropout.forward
+
+    def forward(states: Tensor) -> Tensor:
+        plan = current_plan.get()
+        if plan is None or plan.packing is None or not dropout.training or not states.is_cpu:
+            return stock_forward(states)
+        return plan.packing.unpack(stock_forward(plan.packing.pack(states)))
+
+    return replaced(dropout, forward=forward)
 
 
 def _find_mask(args: tuple, kwargs: dict) -> PackedMask | None:

@@ -1,6 +1,6 @@
 """Two ways to the same results in less time on a CPU: faster matrix products, and a gradient that is kept."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 
@@ -25,11 +25,11 @@ def is_onednn_faster() -> bool:
 
 
 @contextmanager
-def using_onednn(model: nn.Module) -> Iterator[None]:
-    """Within this context, the model's large dense layers run through oneDNN, where that is faster."""
+def using_onednn(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Within this context, the large dense layers among `modules` run through oneDNN, where that is faster."""
     with ExitStack() as stack:
         if is_onednn_faster() and torch.backends.mkldnn.enabled:
-            for layer in model.modules():
+            for layer in modules:
                 is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
                 if is_plain and min(layer.in_features, layer.out_features) >= MIN_ONEDNN_WIDTH:
                     stack.enter_context(replaced(layer, forward=partial(_linear, layer)))

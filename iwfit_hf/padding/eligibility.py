@@ -1,6 +1,6 @@
 """Decides from a model's classes and config, without running it, whether its padding can be skipped."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -120,24 +120,22 @@ def _task_model(model: nn.Module) -> nn.Module:
 
 
 def _unknown_class(modules: Iterable[nn.Module]) -> str | None:
-    for cls in map(_unsharded, dict.fromkeys(map(type, modules))):
-        if not cls.__module__.startswith(KNOWN_LIBRARIES):
-            return cls.__name__
-    return None
+    classes = map(_unsharded, dict.fromkeys(map(type, modules)))
+    return next((cls.__name__ for cls in classes if not cls.__module__.startswith(KNOWN_LIBRARIES)), None)
 
 
-def find_head(model: nn.Module, custom_loss: bool) -> Head:
+def find_head(model: nn.Module, modules: Sequence[nn.Module], custom_loss: bool) -> Head:
     """Return the kind of the model's head. Raise `NeedsWholeBatches` if it may read the states of padding."""
     try:
-        return _stock_head(model, custom_loss)
+        return _stock_head(model, modules, custom_loss)
     except NeedsWholeBatches:
         if getattr(model, "ignores_padded_states", False):
             return Head.DECLARED
         raise
 
 
-def _stock_head(model: nn.Module, custom_loss: bool) -> Head:
-    unknown = _unknown_class(model.modules())
+def _stock_head(model: nn.Module, modules: Sequence[nn.Module], custom_loss: bool) -> Head:
+    unknown = _unknown_class(modules)
     if unknown:
         raise NeedsWholeBatches(f"{unknown} is not a class of transformers, and may read padding. {HOW_TO_DECLARE}")
     inner = _task_model(model)
@@ -154,10 +152,10 @@ def _stock_head(model: nn.Module, custom_loss: bool) -> Head:
     return head
 
 
-def find_backbones(model: nn.Module, fixed_passes: bool) -> list[PreTrainedModel]:
-    """Return the model's backbones. Raise `NeedsWholeBatches` unless padding can be skipped in all of them."""
+def find_backbones(modules: Sequence[nn.Module], fixed_passes: bool) -> list[PreTrainedModel]:
+    """Return a model's backbones. Raise `NeedsWholeBatches` unless padding can be skipped in all of them."""
     backbones = []
-    for module in model.modules():
+    for module in modules:
         _check_adapters(getattr(module, "peft_config", {}).values())
         if not isinstance(module, PreTrainedModel):
             continue
@@ -168,6 +166,9 @@ def find_backbones(model: nn.Module, fixed_passes: bool) -> list[PreTrainedModel
         if _unsharded(type(module)).__name__ == MODEL_MAPPING_NAMES[module.config.model_type]:
             backbone = module.get_submodule(ARCHITECTURES[module.config.model_type].backbone)
             _check_backbone(backbone, fixed_passes)
+            layers = backbone.get_submodule(ARCHITECTURES[module.config.model_type].stack)
+            if _unknown_class(modules) and (unknown := _unknown_class(layers.modules())):
+                raise NeedsWholeBatches(f"{unknown}, among the layers, is not a class of transformers")
             backbones.append(backbone)
     if not backbones:
         raise NeedsWholeBatches("the model has no backbone from transformers")
@@ -183,13 +184,12 @@ def reads_first_token_alone(model: nn.Module, backbone: PreTrainedModel, head: H
         return False
     encoder = backbone.get_submodule(architecture.stack.rpartition(".")[0])
     layers = backbone.get_submodule(architecture.stack)
-    if has_reentrant_checkpointing(layers[-1]):  # whose gradients reach only the tensors among a layer's arguments
+    if has_reentrant_checkpointing([layers[-1]]):  # whose gradients reach only the tensors among a layer's arguments
         return False
     # A stock head's dense layers and dropout come after it has taken the first token.
     heads = [*backbone.children(), *_task_model(model).children()]
     readers = [module for module in heads if not isinstance(module, nn.Linear | nn.Dropout)]
-    embeddings = getattr(backbone, "embeddings", None)
-    modules = {backbone, encoder, *layers[-1].modules(), *readers} - {embeddings}
+    modules = {backbone, encoder, *layers[-1].modules(), *readers} - {backbone.embeddings}
     return not any(map(has_hooks, modules))
 
 
@@ -205,9 +205,6 @@ def _check_adapters(configs: Iterable[object]) -> None:
 def _check_backbone(backbone: PreTrainedModel, fixed_passes: bool) -> None:
     config = backbone.config
     architecture = ARCHITECTURES[config.model_type]
-    unknown = _unknown_class(backbone.get_submodule(architecture.stack).modules())
-    if unknown:
-        raise NeedsWholeBatches(f"{unknown}, among the layers, is not a class of transformers")
     for setting in ("layerdrop", "chunk_size_feed_forward", "add_cross_attention"):
         if getattr(config, setting, None):
             raise NeedsWholeBatches(f"the config sets {setting}")

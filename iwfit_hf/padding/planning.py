@@ -19,8 +19,8 @@ MIN_SKIPPED_SHARE_ON_ACCELERATOR = 0.25
 # Skipped positions × hidden size², which is proportional to the multiply-adds that a layer saves. At this figure they
 # take a GPU of 100 TFLOPS 0.7 ms in training, which is more than the launches of the added kernels. It is unmeasured.
 MIN_SKIPPED_WORK_ON_ACCELERATOR = 1e9
-# Positions × hidden size² from which a batch without padding is packed too, for the sake of its last layer alone.
-MIN_LAST_LAYER_WORK_ON_CPU = 3e6
+# Positions × hidden size² from which packing pays on a CPU even if attention gains nothing.
+MIN_DENSE_WORK_ON_CPU = 3e6
 
 
 @dataclass(frozen=True)
@@ -139,8 +139,9 @@ def plan(
     positions = slots[is_computed]
 
     if on_cpu:
-        pays = len(slots) <= (1 - MIN_SKIPPED_SHARE_ON_CPU) * real.size
-        pays |= first_token_only and real.size * hidden_size**2 >= MIN_LAST_LAYER_WORK_ON_CPU
+        most = (1 - MIN_SKIPPED_SHARE_ON_CPU) * real.size
+        saves_dense_work = first_token_only or len(positions) <= most
+        pays = len(slots) <= most or (saves_dense_work and real.size * hidden_size**2 >= MIN_DENSE_WORK_ON_CPU)
     else:
         skipped = real.size - len(positions)
         pays = skipped >= MIN_SKIPPED_SHARE_ON_ACCELERATOR * real.size and may_pay(skipped, hidden_size, device)
@@ -165,16 +166,17 @@ def group_rows(lengths: np.ndarray, hidden_size: int, by_groups: bool) -> list[n
     A group ends once its padding would cost more than starting another group does. Costs are in tokens through the
     dense layers. They are rough, since the best grouping is a broad optimum.
     """
-    attention_call = (350 / hidden_size) ** 2
+    attention_call = (700 / hidden_size) ** 2
     encoder_pass = 48 + (1200 / hidden_size) ** 2  # its Python, and a gradient for each weight
     group_cost = encoder_pass if by_groups else attention_call
+    slot_cost = 1.0 if by_groups else 0.1  # in a packed sequence, a slot of padding is only copied
 
     groups: list[list[int]] = []
     width = 0
     padding_cost = float("inf")
     for row in np.argsort(-lengths, kind="stable").tolist():
         length = int(lengths[row])
-        padding_cost += (width - length) * (1 + width / hidden_size)  # attention makes a wide row's tokens dearer
+        padding_cost += (width - length) * (slot_cost + width / hidden_size)  # the second term is attention's
         if padding_cost > group_cost:
             groups.append([])
             width = length

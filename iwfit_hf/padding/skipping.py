@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import warn
-from .attention import BatchPlan, current_plan, grouping_rows, packing_layers
+from .attention import BatchPlan, current_plan, grouping_rows, packing_dropout, packing_layers
 from .cpu import using_onednn
 from .eligibility import (
     ARCHITECTURES,
@@ -58,20 +58,25 @@ def skipping_padding(model: nn.Module, *, fixed_passes: bool = False, custom_los
     """
     with ExitStack() as installed:
         if not getattr(model, "skips_padding", False) and all(skipper.model is not model for skipper in _skippers):
-            try:
-                backbones = find_backbones(model, fixed_passes)
-                head = find_head(model, custom_loss)
-            except NeedsWholeBatches as reason:
-                hook = partial(_warn_before_model, str(reason))
-                installed.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True))
-            else:
-                for backbone in backbones:
-                    if all(skipper.backbone is not backbone for skipper in _skippers):
-                        first_token_only = not fixed_passes and reads_first_token_alone(model, backbone, head)
-                        installed.enter_context(PaddingSkipper(model, backbone, head, first_token_only).installed())
-                if not fixed_passes and not custom_loss:  # which might take a second derivative
-                    installed.enter_context(using_onednn(model))
+            _install(installed, model, fixed_passes, custom_loss)
         yield
+
+
+def _install(installed: ExitStack, model: nn.Module, fixed_passes: bool, custom_loss: bool) -> None:
+    modules = list(model.modules())
+    try:
+        backbones = find_backbones(modules, fixed_passes)
+        head = find_head(model, modules, custom_loss)
+    except NeedsWholeBatches as reason:
+        hook = partial(_warn_before_model, str(reason))
+        installed.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True))
+        return
+    for backbone in backbones:
+        if all(skipper.backbone is not backbone for skipper in _skippers):
+            first_token_only = not fixed_passes and reads_first_token_alone(model, backbone, head)
+            installed.enter_context(PaddingSkipper(model, backbone, head, first_token_only).installed())
+    if not fixed_passes and not custom_loss:  # which might take a second derivative
+        installed.enter_context(using_onednn(modules))
 
 
 @dataclass
@@ -127,6 +132,8 @@ class PaddingSkipper:
                 undo.enter_context(
                     packing_layers(config, list(stack)[: config.num_hidden_layers], self.first_token_only)
                 )
+            if self.architecture.key_and_value:  # all of which have BERT's embeddings
+                undo.enter_context(packing_dropout(self.backbone.embeddings.dropout))
             # Other hooks on the model and on the backbone see padded batches, so ours are the innermost and outermost.
             for handle in (
                 self.model.register_forward_pre_hook(self._before_model, with_kwargs=True),

@@ -213,9 +213,9 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version  # noqa: SLF001
 
 
-def has_reentrant_checkpointing(model: nn.Module) -> bool:
+def has_reentrant_checkpointing(modules: Iterable[nn.Module]) -> bool:
     """Whether gradient checkpointing uses `use_reentrant=True`. Transformers keeps that only in a private partial."""
-    for module in model.modules():
+    for module in modules:
         if vars(module).get("gradient_checkpointing"):
             function = vars(module).get("_gradient_checkpointing_func")
             return getattr(function, "keywords", {}).get("use_reentrant", True)
