@@ -118,7 +118,7 @@ def push_lora(flags):
     job.pretrain()
     job.pretrain = lambda: None
     job.model = peft.get_peft_model(
-        job.model, peft.LoraConfig(target_modules=["dense"], modules_to_save=["embedding", "out_proj"])
+        job.model, peft.LoraConfig(target_modules=["dense"], modules_to_save=["embedding"])
     )
     job.run()
 

@@ -43,13 +43,13 @@ _TEXT_PIPELINES = ("text-classification", "token-classification", "text-generati
 _MODEL_LINE = re.compile(r"(?m)^MODEL = .*$")
 
 
-def escape_markup(value: object) -> str:
+def _escape(value: object) -> str:
     """Escape a value for the card: whatever Markdown or HTML could act on becomes a character reference."""
     return re.sub(r"[^\w .,:/%+='(){}-]", lambda match: f"&#{ord(match[0])};", str(value))
 
 
 def _list_item(name: str, value: object) -> str:
-    escaped = escape_markup(value)
+    escaped = _escape(value)
     if escaped == str(value):
         return f"- {name}: `{value}`"
     return f"- {name}: {escaped}"  # within backticks, character references would show as they are
@@ -62,7 +62,7 @@ def _log_for_card(trainer: Trainer) -> LogHistory:
     for entry in state.log_history:
         # The table's columns follow the order of the keys, which a checkpoint changes.
         keys = sorted(entry, key=lambda key: (key != "eval_loss", key))
-        log.append({escape_markup(key): entry[key] for key in keys if isinstance(entry[key], Real)})
+        log.append({_escape(key): entry[key] for key in keys if isinstance(entry[key], Real)})
 
     # The table needs the same keys in every evaluation.
     evaluations = [entry for entry in log if "eval_loss" in entry]
@@ -117,7 +117,7 @@ def _epochs(trainer: Trainer) -> str:
     state = trainer.state
     if not state.epoch:
         return ""
-    ran = f"Training ran for {round(state.epoch, 2):g} epochs"
+    ran = f"Training ran for {round(state.epoch, 2):g} epoch{'' if state.epoch == 1 else 's'}"
     if not (trainer.args.load_best_model_at_end and state.best_model_checkpoint):
         return f"{ran}, and this is the model at its end."
     kept = state.epoch * state.best_global_step / state.global_step
@@ -133,11 +133,11 @@ def _description(trainer: Trainer, model: PreTrainedModel, stages: Sequence[str]
     if reads_mean(config):
         sentences.append("It reads a text by the mean of its tokens, which the last layer in its config computes.")
     if (_pipeline_tag(model) or "").endswith("classification") and config.num_labels > 1:
-        labels = [escape_markup(name) for _, name in sorted(config.id2label.items())]
+        labels = [_escape(name) for _, name in sorted(config.id2label.items())]
         sentences.append(f"The labels are: {listing(labels, max_items=1000)}.")
     elif results:
         sentences.append("Scores are in the data's units, but the losses in the table of training results are not.")
-    paragraphs = [" ".join(sentences), "\n".join(f"- {escape_markup(stage)}" for stage in stages), _epochs(trainer)]
+    paragraphs = [" ".join(sentences), "\n".join(f"- {_escape(stage)}" for stage in stages), _epochs(trainer)]
     return "\n\n".join(filter(None, paragraphs))
 
 
@@ -293,7 +293,7 @@ def completed_card(
     _fill_metadata(card, model, scores, name)
 
     # The title is the name of a folder, which may hold markup.
-    text = re.sub(r"(?m)^# (.*)", lambda match: f"# {escape_markup(match[1])}", card.text, count=1)
+    text = re.sub(r"(?m)^# (.*)", lambda match: f"# {_escape(match[1])}", card.text, count=1)
     text = re.sub(r" on (an unknown|the None) dataset\.", ".", text, count=1)
     introduction = _introduction(model, card.data.base_model, stages)
     text = re.sub(

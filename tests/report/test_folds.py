@@ -51,6 +51,17 @@ def test_corrections_apply_and_the_uncorrected_rows_keep_their_score(job, tmp_pa
     assert (np.stack(as_given["iwfit:logits"]).argmax(1) == as_given.label).sum() == 78
 
 
+def test_a_row_that_a_review_has_confirmed_keeps_full_trust(job, tmp_path):
+    folder, _ = job
+    table = report_table(folder / "out").set_index("id")
+    table.loc["t4", "correction"] = "(keep)"
+    table.to_csv(tmp_path / "c.csv")
+    flags = f"--rule noise_robust --fit_head_first --corrections {tmp_path}/c.csv"
+    run(f"{TRAIN} --target {folder}/rows.csv {flags}", str(tmp_path / "out"))
+    trust = report_table(tmp_path / "out").set_index("id").trust
+    assert trust["t4"] == 1 > trust["t31"]  # Both labels are wrong.
+
+
 def test_rows_that_a_release_saved_with_folds(tmp_path):
     shutil.copytree(FIXTURE, tmp_path / "_iwfit")
     assert set(report_table(tmp_path).nsmallest(2, "error_rank").id) == {"t4", "t31"}
