@@ -1,21 +1,24 @@
 """What skipping padding gains on a CPU: python benchmarks/padding.py DATA_FOLDER [RACE ...]
 
-The folder has reviews/yelp-2016, intents/banking77 and tokens/wnut-17. Named races replace their earlier results.
+The folder has reviews/yelp-2016, intents/banking77, intents/clinc150, noisy/noisy-ag and tokens/wnut-17. A RACE is
+the start of one or more names in `races`, such as "grouped". Its results replace the earlier ones.
 """
 
 import json
 import sys
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 import transformers as tf
 
 from common import RESULTS, save
-from racing import GROUP_BY_LENGTH, OURS, STOCK, Race, encoded, sample
+from racing import GROUP_BY_LENGTH, OURS, SORTED, STOCK, Race, encoded, sample
 from trainer_cost import BERT
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+BERT_MINI = "google/bert_uncased_L-4_H-256_A-4"
 SMALLEST_BERT_SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
 DEBERTA_V3 = {
     "relative_attention": True,
@@ -79,13 +82,20 @@ def beside_stock(race: Race, rounds: int, work: str = "predict") -> dict:
     }
 
 
-def beside_group_by_length(race: Race) -> dict:
-    runners = {"group_by_length": STOCK | GROUP_BY_LENGTH, "ours": OURS, "both": OURS | GROUP_BY_LENGTH}
-    return {"rows": len(race.rows), "training": race.training(1, **runners)}
+def beside_group_by_length(race: Race, steps: int) -> dict:
+    """From 6,400 rows on, `group_by_length` sorts 50 batches at a time, so any 50 steps are like the others."""
+    training = replace(race, settings={"max_steps": steps}).training(1, stock=STOCK | GROUP_BY_LENGTH, ours=OURS)
+    predicted = replace(race, rows=race.rows[: steps * race.batch])
+    runners = {"stock": STOCK | SORTED, "ours": OURS, "ours_sorted": OURS | SORTED}
+    return {"steps": steps, "training": training, "predicting": predicted.predicting(1, **runners)}
 
 
 def races(data: str) -> dict[str, Callable[[], dict]]:
     build = Workloads(data)
+
+    def grouped(model: str, folder: str, steps: int) -> dict:
+        return beside_group_by_length(build.classifier(model, build.rows(6400, folder)), steps)
+
     workloads = {
         "uncut": lambda: build.classifier(BERT, build.rows(320)),
         "wnut": lambda: build.tagger(BERT, 800),
@@ -105,10 +115,13 @@ def races(data: str) -> dict[str, Callable[[], dict]]:
         "causal": lambda: beside_stock(workloads["causal"](), 2, "evaluate"),
         "deberta": lambda: beside_stock(workloads["deberta"](), 1),
         "mpnet": lambda: beside_stock(workloads["mpnet"](), 1),
-        "grouped_reviews": lambda: beside_group_by_length(build.classifier(BERT, build.rows(6400))),
-        "grouped_questions": lambda: beside_group_by_length(
-            build.classifier(BERT, build.rows(6400, "intents/banking77"))
-        ),
+        "grouped_reviews": lambda: grouped(BERT, "reviews/yelp-2016", 50),
+        "grouped_minilm": lambda: grouped(MINILM, "intents/banking77", 50),
+        "grouped_questions": lambda: grouped(BERT, "intents/banking77", 200),
+        "untuned_news": lambda: grouped(BERT, "noisy/noisy-ag", 100),
+        "untuned_intents": lambda: grouped(BERT, "intents/clinc150", 200),
+        "untuned_mini_news": lambda: grouped(BERT_MINI, "noisy/noisy-ag", 50),
+        "untuned_mini_intents": lambda: grouped(BERT_MINI, "intents/clinc150", 50),
         "memory": lambda: {name: workload().memory(steps=1) for name, workload in workloads.items()},
     }
 
@@ -120,7 +133,7 @@ if __name__ == "__main__":
     warnings.filterwarnings("error", "Padding is not skipped")
     known = races(sys.argv[1])
     path = RESULTS / "padding.json"
-    for name in sys.argv[2:] or known:
+    for name in [name for name in known if name.startswith(tuple(sys.argv[2:]) or "")]:
         result = known[name]()
         earlier = json.loads(path.read_text()) if path.exists() else {}
         save("padding", earlier | {name: result})

@@ -17,6 +17,7 @@ from common import DEVICE, now, peak_megabytes
 STOCK: dict[str, Any] = {"cls": tf.Trainer}
 OURS: dict[str, Any] = {"cls": InstanceWeightedTrainer}
 GROUP_BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
+SORTED = {"sort": True}
 
 
 def sample(folder: str, count: int) -> list[dict]:
@@ -38,11 +39,12 @@ class Race:
     batch: int = 32
     settings: dict[str, Any] = field(default_factory=dict)
 
-    def trainer(self, folder: str, cls: type, model: Any = None, **changes: Any) -> tf.Trainer:
+    def trainer(self, folder: str, cls: type, model: Any = None, sort: bool = False, **changes: Any) -> tf.Trainer:
         sizes = {"per_device_train_batch_size": self.batch, "per_device_eval_batch_size": self.batch}
         quiet = {"save_strategy": "no", "disable_tqdm": True, "dataloader_pin_memory": DEVICE == "cuda"}
         args = tf.TrainingArguments(folder, **{"num_train_epochs": 1} | sizes | quiet | self.settings | changes)
-        trainer = cls(copy.deepcopy(model or self.model), args, self.collator, self.rows)
+        rows = sorted(self.rows, key=lambda row: len(row["input_ids"])) if sort else self.rows
+        trainer = cls(copy.deepcopy(model or self.model), args, self.collator, rows)
         trainer.remove_callback(tf.PrinterCallback)
         return trainer
 
@@ -58,7 +60,7 @@ class Race:
         with tempfile.TemporaryDirectory() as folder:
             warm_up = replace(self, rows=self.rows[: self.batch if DEVICE == "cuda" else 2])
             for options in runners.values():
-                warm_up.trainer(folder, **options).train()
+                warm_up.trainer(folder, **options, max_steps=1).train()
             for number in range(rounds):
                 for name in list(runners)[:: -1 if number % 2 else 1]:
                     trainer = self.trainer(folder, **runners[name])
@@ -75,8 +77,9 @@ class Race:
         runners = runners or {"stock": STOCK, "group_by_length": STOCK | GROUP_BY_LENGTH, "ours": OURS}
         return self._speeds(lambda trainer: trainer.train(), runners, rounds)
 
-    def predicting(self, rounds: int, work: str = "predict") -> dict:
-        return self._speeds(lambda trainer: getattr(trainer, work)(self.rows), {"stock": STOCK, "ours": OURS}, rounds)
+    def predicting(self, rounds: int, work: str = "predict", **runners: dict) -> dict:
+        runners = runners or {"stock": STOCK, "ours": OURS}
+        return self._speeds(lambda trainer: getattr(trainer, work)(trainer.train_dataset), runners, rounds)
 
     def memory(self, steps: int = 3) -> dict:
         with tempfile.TemporaryDirectory() as folder:

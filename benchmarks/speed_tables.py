@@ -1,10 +1,6 @@
 """The speed tables of docs/results.md, for write_tables.py."""
 
-import json
-
-from iwfit_hf.compare import tables
-
-from kept_runs import RESULTS
+from common import grid, saved
 
 RACES = {
     "uncut": ("BERT", "reviews, up to 512 tokens"),
@@ -16,7 +12,15 @@ RACES = {
     "mpnet": ("MPNet", "reviews, up to 512 tokens"),
     "causal": ("GPT-2", "reviews, up to 512 tokens"),
 }
-GROUPED_RACES = {"grouped_reviews": "reviews, up to 512 tokens", "grouped_questions": "banking77's short questions"}
+GROUPED_RACES = {
+    "grouped_reviews": ("BERT", "reviews, up to 512 tokens"),
+    "grouped_minilm": ("MiniLM", "banking77"),
+    "grouped_questions": ("BERT", "banking77"),
+    "untuned_news": ("BERT", "AG News"),
+    "untuned_intents": ("BERT", "clinc150"),
+    "untuned_mini_news": ("BERT, 4 × 256", "AG News"),
+    "untuned_mini_intents": ("BERT, 4 × 256", "clinc150"),
+}
 SFT_RUNNERS = {
     "stock": "`SFTTrainer`",
     "whole_batches": "ours, in whole batches",
@@ -33,10 +37,6 @@ WORD_MODELS = {
 }
 
 
-def saved(name: str) -> dict:
-    return json.loads((RESULTS / f"{name}.json").read_text())
-
-
 def times(ratio: float) -> str:
     return f"{ratio:.2f}×"
 
@@ -50,17 +50,17 @@ def padding() -> str:
         rows.append(
             [*titles, f"{race['rows']:,} × {race['rounds']}", f"{race['real_share']:.0%}", *map(times, ratios)]
         )
-    return tables.grid(["model", "text", "rows × rounds", "real tokens", "training", "`predict`", "peak memory"], rows)
+    return grid(["model", "text", "rows × rounds", "real tokens", "training", "`predict`", "peak memory"], rows)
 
 
 def group_by_length() -> str:
     results = saved("padding")
     rows = []
-    for name, title in GROUPED_RACES.items():
-        training = results[name]["training"]
-        seconds = f"{training['group_by_length_seconds']:.0f} s"
-        rows.append([title, seconds, times(training["ours"]), times(training["both"])])
-    return tables.grid(["text", "`Trainer` with `group_by_length`", "ours", "ours with `group_by_length`"], rows)
+    for name, titles in GROUPED_RACES.items():
+        race = results[name]
+        ratios = [race["training"]["ours"], race["predicting"]["ours"], race["predicting"]["ours_sorted"]]
+        rows.append([*titles, str(race["steps"]), *map(times, ratios)])
+    return grid(["model", "text", "batches", "training", "`predict`", "`predict`, our rows sorted too"], rows)
 
 
 def sft_cost() -> str:
@@ -68,7 +68,7 @@ def sft_cost() -> str:
     speeds = results["training"] | {"stock": 1}
     peaks = results["peak_megabytes"]
     rows = [[title, times(speeds[name]), times(peaks[name] / peaks["stock"])] for name, title in SFT_RUNNERS.items()]
-    return tables.grid(["trainer", "speed", "peak tensor memory"], rows)
+    return grid(["trainer", "speed", "peak tensor memory"], rows)
 
 
 def word_models() -> str:
@@ -81,7 +81,4 @@ def word_models() -> str:
     rows = []
     for title, (model, form) in WORD_MODELS.items():
         rows.append([title, *(f"{results[model][form][key]:,.0f}" for key in figures.values())])
-    return tables.grid(["model", *figures], rows)
-
-
-MAKERS = [padding, group_by_length, sft_cost, word_models]
+    return grid(["model", *figures], rows)

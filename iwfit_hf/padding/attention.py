@@ -76,7 +76,7 @@ def packing_dropout(dropout: nn.Module) -> AbstractContextManager:
 
     def forward(states: Tensor) -> Tensor:
         plan = current_plan.get()
-        if plan is None or plan.packing is None or not dropout.training or not states.is_cpu:
+        if plan is None or plan.packing is None or not (dropout.training and dropout.p and states.is_cpu):
             return stock_forward(states)
         return plan.packing.unpack(stock_forward(plan.packing.pack(states)))
 

@@ -1,6 +1,6 @@
 """Counts the work of one forward and backward pass of BERT-base on the stand-in device, and prints it as JSON.
 
-The model is 4 wide and its rows are a quarter as long, to be quick. That changes no count of operations or reads, and
+The model is 4 wide and its rows are 1/16 as long, to be quick. That changes no count of operations or reads, and
 no ratio of multiply-adds. The least work that is worth skipping is scaled alike.
 """
 
@@ -15,40 +15,8 @@ from tests.devices import standin
 from tests.padding.support import Work, build, make_batch
 
 # The numbers of tokens in 32 Yelp reviews.
-LENGTHS = [
-    54,
-    64,
-    170,
-    42,
-    33,
-    27,
-    90,
-    65,
-    78,
-    314,
-    207,
-    43,
-    60,
-    243,
-    77,
-    45,
-    222,
-    512,
-    49,
-    126,
-    91,
-    197,
-    57,
-    124,
-    121,
-    175,
-    229,
-    63,
-    323,
-    322,
-    238,
-    249,
-]
+LENGTHS = [54, 64, 170, 42, 33, 27, 90, 65, 78, 314, 207, 43, 60, 243, 77, 45]
+LENGTHS += [222, 512, 49, 126, 91, 197, 57, 124, 121, 175, 229, 63, 323, 322, 238, 249]
 
 
 def count(model, batch, skipping):
@@ -63,14 +31,14 @@ def count(model, batch, skipping):
 
 
 if __name__ == "__main__":
-    planning.MIN_SKIPPED_WORK_ON_ACCELERATOR *= (4 / 768) ** 2 / 4
+    planning.MIN_SKIPPED_WORK_ON_ACCELERATOR *= (4 / 768) ** 2 / 16
     torch.manual_seed(0)
     sizes = {"hidden_size": 4, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 12}
     model = build("bert", "rows", **sizes).to(standin.DEVICE)
-    width = max(LENGTHS) // 4
+    width = max(LENGTHS) // 16
     lengths = {
-        "reviews": [length // 4 for length in LENGTHS],
-        "little_padding": [width] * 31 + [5],
+        "reviews": [length // 16 for length in LENGTHS],
+        "little_padding": [width] * 31 + [2],
         "no_padding": [width] * 32,
     }
     results = {}

@@ -1,22 +1,19 @@
 """What skipping padding saves and costs on an accelerator, counted on a stand-in."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
-from tests.launching import ENVIRONMENT
+from tests.launching import python
 
 
 @pytest.fixture(scope="module")
 def results():
-    printed = subprocess.check_output([sys.executable, "-m", "tests.padding.on_standin"], env=os.environ | ENVIRONMENT)
-    return json.loads(printed.splitlines()[-1])
+    printed = python("-m", "tests.padding.on_standin")
+    return json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
 
 
-def test_bert_base_on_reviews_saves_most_multiply_adds_for_few_more_operations(results):
+def test_bert_on_reviews_saves_most_multiply_adds_for_few_more_operations(results):
     stock = results["reviews"]["stock"]
     ours = results["reviews"]["ours"]
     assert ours["multiply_adds"] <= 0.45 * stock["multiply_adds"]

@@ -96,6 +96,11 @@ def test_configs(model_type, task, settings, reason):
     assert_whole(build(model_type, task, **settings), make_batch(task, **WIDE), reason)
 
 
+def test_gpt2s_own_upcast_attention_is_kept():
+    model = build("gpt2", "causal", attention="eager", reorder_and_upcast_attn=True).to(torch.bfloat16)
+    assert_whole(model, make_batch("causal", **WIDE), "reorder_and_upcast_attn")
+
+
 @pytest.mark.parametrize("name", ["output_hidden_states", "output_attentions"])
 @pytest.mark.parametrize(("model_type", "task"), [("bert", "rows"), ("llama", "causal")])
 def test_a_call_that_asks_for_inner_states(model_type, task, name):
