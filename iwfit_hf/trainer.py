@@ -186,7 +186,8 @@ class InstanceWeightedTrainer(PublishingTrainer):
                 collator = self._get_collator_with_removed_columns(self._user_collator(), "training")
                 with self._skipping_padding(training=False):
                     table = self.loss_history.table
-                    fit_head(self._unwrapped_model, self.train_dataset, collator, self.weighting, args, table)
+                    scale = self.finetuning.head_scale
+                    fit_head(self._unwrapped_model, self.train_dataset, collator, self.weighting, args, table, scale)
         return super().set_initial_training_values(args, dataloader)
 
     def _begin_run(self, loader: DataLoader) -> None:

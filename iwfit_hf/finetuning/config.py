@@ -26,6 +26,8 @@ class FineTuningConfig:
     Args:
         fit_head_first: Before the first step, fit the model's output layer on the frozen model's features (Kumar et
             al. 2022). Use it where that layer is new: from random weights, many classes take very many steps.
+        head_scale: Multiply a fitted single-label output layer by this. Below 1 it predicts the same classes less
+            surely, which leaves the layers under it more to learn. That helps with few classes.
         layerwise_lr_decay: Each layer group's learning rate as a fraction of that of the group above it. ULMFiT's
             1/2.6 suits five groups; for BERT's fourteen, 0.75 gives the same range.
         slanted_triangular: Raise the learning rate from 1/32 of its peak over the first tenth of the steps, then
@@ -52,6 +54,7 @@ class FineTuningConfig:
     """
 
     fit_head_first: bool = False
+    head_scale: float = 1.0
     layerwise_lr_decay: float | None = None
     slanted_triangular: bool = False
     gradual_unfreezing: bool = False
@@ -64,6 +67,8 @@ class FineTuningConfig:
     adversarial_easing: float = 0.0
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.head_scale, Real) and 0 < float(self.head_scale) <= 1):
+            raise InputError(f"head_scale={self.head_scale!r} must be above 0 and at most 1.")
         decay = self.layerwise_lr_decay
         if decay is not None and not (isinstance(decay, Real) and 0 < float(decay) <= 1):
             raise InputError(f"layerwise_lr_decay={decay!r} must be above 0 and at most 1. ULMFiT's is 1/2.6.")

@@ -41,6 +41,7 @@ def fit_head(
     weighting: WeightingConfig,
     args: TrainingArguments,
     table: HistoryTable,
+    scale: float = 1.0,
 ) -> None:
     """Replace the weights of the model's output layer by those of a linear model on that layer's inputs.
 
@@ -93,6 +94,7 @@ def fit_head(
                 margins[sample] = judged.numpy()
                 data = _weighted_by_trust(data, judged, torch.from_numpy(is_confirmed[sample]))
             head = head_solvers.fit_single_label(data, current)
+            head = Head(scale * head.weight, scale * head.bias)
     head, margins = broadcast_object_list([head, margins])
     _assign(layer.weight, head.weight)
     if layer.bias is not None:

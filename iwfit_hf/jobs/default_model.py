@@ -13,12 +13,15 @@ import torch
 from accelerate import PartialState
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from ..data.labels import SINGLE_LABEL
+from ..finetuning.config import MIN_CLASSES_TO_FIT_HEAD
 from ..finetuning.mean_pooling import POOLERS, add_mean_layer, can_read_mean, reads_mean
 from ..finetuning.upper_layers import is_faster_in_bf16
 from ..utils.messages import InputError, listing, say
 from ..utils.workarounds import is_sharded
 from . import backbones
 from .backbones import Backbone
+from .encoding import Labelled
 from .settings import AUTO, Settings
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
@@ -26,6 +29,7 @@ MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 MAX_UNKNOWN_SHARE = 0.3  # docs/results.md has the shares of several languages
 MAX_UNREADABLE_SHARE = 0.05
 LEARNING_RATE = 4e-4
+MIN_HEAD_SCALE = 0.25
 EPOCHS = 4
 MIN_STEPS = 50  # a small file gets more epochs
 MIN_ROWS_FOR_FULL_BATCHES = 1000  # a smaller file gets batches of 16, and so more steps for the same work
@@ -107,8 +111,9 @@ def uses_recipe(settings: Settings) -> bool:
     return reads_mean(config) and is_default_encoder(name, config)
 
 
-def recipe(settings: Settings, config: PreTrainedConfig, num_rows: int) -> dict[str, Any]:
+def recipe(settings: Settings, config: PreTrainedConfig, target: Labelled) -> dict[str, Any]:
     """Return the flags that train the upper half of the layers, from a fitted head, on a short schedule."""
+    num_rows = len(target.splits["train"])
     batch_size = 32 if num_rows >= MIN_ROWS_FOR_FULL_BATCHES else 16
     training = settings.with_defaults(per_device_train_batch_size=batch_size).training
     rows_per_step = training["per_device_train_batch_size"] * training["gradient_accumulation_steps"]
@@ -123,6 +128,8 @@ def recipe(settings: Settings, config: PreTrainedConfig, num_rows: int) -> dict[
         "early_stopping_patience": 0,
         "average_parameters": False,
     }
+    if target.problem == SINGLE_LABEL and settings.finetuning.freeze != "encoder":
+        flags["head_scale"] = min(max(len(target.labels) / MIN_CLASSES_TO_FIT_HEAD, MIN_HEAD_SCALE), 1.0)
     if not settings.finetuning.slanted_triangular and "lr_scheduler_type" not in settings.given:
         flags["warmup_steps"] = 0.1
     return flags

@@ -33,6 +33,7 @@ ADDED_BY_VERSION_3 = {
     "split_version": 1,
     "encoder_pooling": "first",
     "bf16_steps": False,
+    "head_scale": 1.0,
     "keep_class_shares": False,
     "mixing_epochs": None,
 }

@@ -208,7 +208,7 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
         source = Source(source_splits, source_labels, {}, is_allowed and is_new and not is_word_model(config))
 
     if uses_recipe:
-        settings = settings.with_defaults(**default_model.recipe(settings, config, len(target.splits["train"])))
+        settings = settings.with_defaults(**default_model.recipe(settings, config, target))
     else:
         is_pretrained = source is not None or name not in WORD_MODELS
         has_new_outputs = _has_new_outputs(model_labels, config, source, target)
