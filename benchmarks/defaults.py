@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import pandas as pd
@@ -30,7 +31,7 @@ from transformers import AutoModel, AutoTokenizer
 from iwfit_hf.cli import main
 from iwfit_hf.jobs.default_model import ENGLISH
 
-from common import record
+from common import grid, record, saved
 
 SETS = {
     "banking77": "intents/banking77",
@@ -145,6 +146,49 @@ def measure(data: Path, work: Path, part: str, name: str, rows: str, seed: str =
         record("defaults", folder.name, f"{part} {seed}", job(folder, part, seed))
     else:
         record("defaults", folder.name, part, {"peers": peers, "time": wall_times}[part](folder))
+
+
+def mean_accuracy(results: dict, part: str) -> float | None:
+    """The part's mean over its seeds, in percent."""
+    accuracies = [run["accuracy"] for key, run in results.items() if key.split()[0] == part]
+    return 100 * fmean(accuracies) if accuracies else None
+
+
+def peers_table() -> str:
+    rows, gains = [], []
+    for name, results in saved("defaults").items():
+        ours = mean_accuracy(results, "job")
+        if ours and "peers" in results:
+            tfidf, frozen = (100 * results["peers"][peer] for peer in ("tfidf", "frozen"))
+            gains.append(ours - max(tfidf, frozen))
+            seeds = str(sum(key.startswith("job ") for key in results))
+            rows.append(
+                [*name.rsplit("-", 1), f"{tfidf:.1f}", f"{frozen:.1f}", f"{ours:.1f}", seeds, f"{gains[-1]:+.1f}"]
+            )
+    rows.append(["mean", *[""] * 5, f"**{fmean(gains):+.1f}**"])
+    return grid(["data", "rows", "TF-IDF", "frozen encoder", "`iwfit train`", "its seeds", "over the better"], rows)
+
+
+def weights_table() -> str:
+    rows = []
+    for name, results in saved("defaults").items():
+        row = name.rsplit("-", 1)
+        for parts in (("uniform", "job"), ("flipped-uniform", "flipped")):
+            runs = [results.get(f"{part} 1") for part in parts]
+            row.append(" → ".join(f"{100 * run['accuracy']:.1f}" for run in runs) if all(runs) else "")
+        if any(row[2:]):
+            rows.append(row)
+    return grid(["data", "rows", "labels as given: uniform → default", "a fifth flipped: uniform → default"], rows)
+
+
+def few_labels_table() -> str:
+    rows = []
+    for name, results in saved("few_labels").items():
+        setfit, ours = results["setfit"], saved("defaults")[name]
+        accuracies = [f"{100 * setfit['accuracy']:.1f}", f"{mean_accuracy(ours, 'few'):.1f}"]
+        seconds = [f"{run['cpu_seconds']:.0f} s" for run in (setfit, ours["few 1"])]
+        rows.append([name.removesuffix("-150"), *accuracies, *seconds])
+    return grid(["data", "SetFit", "`iwfit train`", "SetFit's one training", "our whole job, of six trainings"], rows)
 
 
 if __name__ == "__main__":

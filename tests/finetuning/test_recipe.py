@@ -1,6 +1,7 @@
 """What `finetuning="recommended"` holds, by the task and the model."""
 
 import pytest
+import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 
@@ -60,3 +61,13 @@ def test_few_classes_and_several_labels_get_nothing(fields, tmp_path):
 def test_an_unknown_value_of_finetuning_is_refused(tmp_path):
     with pytest.raises(InputError, match="finetuning='best' must be a FineTuningConfig"):
         make(tmp_path, finetuning="best")
+
+
+def test_head_scale_multiplies_the_fitted_layer(tmp_path):
+    def fitted(scale):
+        finetuning = FineTuningConfig(fit_head_first=True, head_scale=scale)
+        return fit(tmp_path, finetuning=finetuning, weighting="uniform", learning_rate=0, epochs=1).model.classifier
+
+    torch.testing.assert_close(list(fitted(0.25).parameters()), [part / 4 for part in fitted(1).parameters()])
+    with pytest.raises(InputError, match="head_scale=0 must be above 0"):
+        FineTuningConfig(head_scale=0)

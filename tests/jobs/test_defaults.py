@@ -122,7 +122,7 @@ def test_lora_on_the_default_encoder_saves_the_model_and_the_checkpoint_that_wer
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", {"bf16_steps": True, "num_train_epochs": 4, "per_device_train_batch_size": 16}),
+        ("", {"bf16_steps": True, "head_scale": 0.25, "num_train_epochs": 4, "per_device_train_batch_size": 16}),
         ("--max_train_samples 60", {"num_train_epochs": 13}),
         ("--per_device_train_batch_size 100", {"num_train_epochs": 25, "per_device_train_batch_size": 100}),
         ("--freeze 0 --learning_rate 0.5 --rule loss", {"freeze": "0", "learning_rate": 0.5, "rule": "loss"}),
