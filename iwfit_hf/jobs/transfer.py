@@ -157,6 +157,7 @@ def _starting_model(
         texts = chain.from_iterable(all_texts(splits["train"]) for splits in (source_splits, target.splits) if splits)
         tokenizer = backbones.load_saved_tokenizer(saved) if saved else train_word_tokenizer(texts)
         start = _new_word_model(settings.job, tokenizer)
+        say(f"The {name} reads a text whole, up to {start.tokenizer.model_max_length:,} tokens (--max_seq_length).")
         if not source_splits:
             say(f"Without a --source to pre-train on, the {name} learns from the target's rows alone.")
     elif name == AUTO:
