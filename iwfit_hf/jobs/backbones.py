@@ -90,7 +90,7 @@ def _merged_adapter(name: str | Path, trust_remote_code: bool) -> PreTrainedMode
     """Load an adapter into its base model. Its folder has no config, so the labels' names come from its history."""
     if not is_peft_available():
         raise InputError(f"{name} holds an adapter, which needs PEFT. Install it with: pip install peft")
-    from peft import PeftConfig, PeftModel
+    from peft import AutoPeftModelForSequenceClassification, PeftConfig, PeftModel
 
     saved = load_file(Path(name, "adapter_model.safetensors"))
     heads = [tensor for key, tensor in saved.items() if OUTPUT_LAYER.search(key.removesuffix(".weight"))]
@@ -100,16 +100,17 @@ def _merged_adapter(name: str | Path, trust_remote_code: bool) -> PreTrainedMode
     names = LossHistory.load(name).notes.labels if Path(name, PRIVATE_FOLDER).exists() else None
     if names:
         labels["id2label"] = dict(enumerate(names))
-    base_name = PeftConfig.from_pretrained(str(name)).base_model_name_or_path
-    model = AutoModelForSequenceClassification.from_pretrained(
-        base_name, dtype=torch.float32, trust_remote_code=trust_remote_code, **labels
-    )
-    # The adapter in a job's checkpoint names the encoder as it was before the job added the mean's layer.
+    options = labels | {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
     record = Path(name).resolve().parent / PRIVATE_FOLDER / "job.json"
-    job_settings = json.loads(record.read_bytes())["settings"] if record.exists() else {}
-    if job_settings.get("encoder_pooling") == "mean" and not reads_mean(model.config):
-        add_mean_layer(model)
-    model = PeftModel.from_pretrained(model, name).merge_and_unload()
+    if record.exists() and json.loads(record.read_bytes())["settings"].get("encoder_pooling") == "mean":
+        # The adapter in a job's checkpoint names the encoder as it was before the job added the mean's layer.
+        base_name = PeftConfig.from_pretrained(str(name)).base_model_name_or_path
+        base = AutoModelForSequenceClassification.from_pretrained(base_name, **options)
+        if not reads_mean(base.config):
+            add_mean_layer(base)
+        model = PeftModel.from_pretrained(base, name).merge_and_unload()
+    else:
+        model = AutoPeftModelForSequenceClassification.from_pretrained(name, **options).merge_and_unload()
     model.config.architectures = [type(model).__name__]
     return model
 
