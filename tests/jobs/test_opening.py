@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 
 from iwfit_hf import AWDLSTMConfig, InstanceWeightedTrainer, TransferJob, train_word_tokenizer
 from iwfit_hf.cli import main
-from iwfit_hf.padding.architectures import ARCHITECTURES
+from iwfit_hf.padding.eligibility import ARCHITECTURES
 
 from tests.commands import run
 from tests.evaluation.test_evaluation import evaluate
