@@ -26,7 +26,7 @@ from .finetuning.config import is_word_model
 from .jobs import backbones, results
 from .jobs.flags import InferenceSettings, TransferSettings
 from .jobs.folder import is_finished
-from .jobs.parsing import parse_values
+from .jobs.parsing import hidden_bar, parse_values
 from .jobs.predict import Predictor
 from .jobs.transfer import TransferJob
 from .report.writing import report_table
@@ -273,7 +273,7 @@ def _leaving_no_trace() -> Iterator[None]:
     """Hide a job's console and transformers' own for a while, and restore the seeds that the job sets."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+    hook = logging.set_tqdm_hook(hidden_bar)
     device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
     try:
         with preserved_random_state(device), redirect_stdout(io.StringIO()):

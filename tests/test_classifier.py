@@ -118,7 +118,7 @@ def test_several_labels_come_back_as_they_went_in(frame):
 
 def test_weights_and_groups_reach_the_job(frame):
     weights = np.where(np.arange(150) % 2, 0, 1)
-    model = classifier(rule="uniform", class_weights={10: 3}, output_dir="out")
+    model = classifier(rule="uniform", class_weights={10: 3, -1: 1}, output_dir="out")
     table = model.fit(frame.text, frame.label, weights, groups=np.arange(150) // 5).report_table()
     assert (table.split.groupby(np.arange(150) // 5).nunique() == 1).all()
     train = (table.split == "train").to_numpy()

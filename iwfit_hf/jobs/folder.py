@@ -51,7 +51,7 @@ def _means_latest(resume_from_checkpoint: str | bool | None) -> bool:
     return str(resume_from_checkpoint).lower() == "true"
 
 
-def checkpoint_to_resume(args: TrainingArguments) -> str | None:
+def requested_checkpoint(args: TrainingArguments) -> str | None:
     if _means_latest(args.resume_from_checkpoint):
         return last_complete_checkpoint(args.output_dir)
     return args.resume_from_checkpoint
@@ -60,7 +60,7 @@ def checkpoint_to_resume(args: TrainingArguments) -> str | None:
 def latest_saved(args: TrainingArguments, stage: str) -> str | Path | None:
     """Return the checkpoint that is to be resumed, or else that stage's folder if it is finished."""
     folder = Path(args.output_dir, "_stages", stage)
-    return checkpoint_to_resume(args) or (folder if is_finished(folder) else None)
+    return requested_checkpoint(args) or (folder if is_finished(folder) else None)
 
 
 def _find(folder: Path, *patterns: str) -> Path | None:
@@ -151,7 +151,7 @@ def check(settings: Settings, args: TrainingArguments) -> dict:
         require_outside(folder, settings.flags)
 
     resumed_folders = {folder} if _is_resumable(folder) else set()
-    checkpoint = checkpoint_to_resume(args)
+    checkpoint = requested_checkpoint(args)
     if checkpoint:
         if not Path(checkpoint, STATE_FILE).exists():
             raise InputError(

@@ -158,7 +158,7 @@ class Job:
     @property
     def checkpoint(self) -> str | None:
         """The checkpoint that `--resume_from_checkpoint` asks for, if there is one."""
-        return folder.checkpoint_to_resume(self.args)
+        return folder.requested_checkpoint(self.args)
 
     def pretrain(self) -> None:
         """Run the stages before fine-tuning, and update `model`. A stage that has finished is loaded instead."""
@@ -292,7 +292,9 @@ class Job:
                 self._results["suspect_label_share"], weak_groups = review_job(rows, trainer.loss_history)
                 about_groups = describe_weak_groups(weak_groups)
         [self._results] = broadcast_object_list([self._results])
-        self._write_card(trainer)
+        if self._stages and Path(self._settings.job.model_name_or_path or "", "config.json").exists():
+            self._stages.insert(0, "Started from a local model.")
+        trainer.create_model_card(results=self._results, stages=self._stages)
         if is_main_process:
             if self.args.push_to_hub and not results.why_useless(self._results):
                 push.push_model(self.args, out, self.model, self.tokenizer, self._results)
@@ -314,11 +316,6 @@ class Job:
             for adapter_file in Path(self.args.output_dir).glob("adapter_*"):  # from a push during training
                 adapter_file.unlink(missing_ok=True)
         trainer.save_model(_internal_call=True)  # which does not push
-
-    def _write_card(self, trainer: InstanceWeightedTrainer) -> None:
-        is_local = Path(self._settings.job.model_name_or_path or "").joinpath("config.json").exists()
-        origin = ["Started from a local model."] if self._stages and is_local else []
-        trainer.create_model_card(results=self._results, stages=[*origin, *self._stages])
 
     def _label_test_file(self) -> None:
         """Do as `iwfit predict`, into the private folder, since the output has the texts."""

@@ -7,7 +7,7 @@ import json
 import os
 import re
 from argparse import SUPPRESS, ArgumentParser, HelpFormatter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from logging import LogRecord
 from pathlib import Path
@@ -161,6 +161,8 @@ def job_parser(job_class: type[JobSettings], more: Sequence[type] = ()) -> Argum
         allow_abbrev=False,
         formatter_class=HelpFormatter,
     )
+    # argparse would take a negative label, as in `--label_map -1=bad`, for a flag.
+    parser._negative_number_matcher = re.compile(r"-\d")  # noqa: SLF001
     _add_own_flags(parser, job_class, more)
     add_fields(parser, WeightingConfig, "weighting")
     add_fields(parser, FineTuningConfig, "fine-tuning")
@@ -191,10 +193,14 @@ def start_command(parser: ArgumentParser, argv: Sequence[str]) -> dict[str, Any]
     from transformers import logging
 
     if "log_level" not in flags:  # Hide transformers' routine notices, and its bars for loading and saving a model.
-        logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        logging.set_tqdm_hook(hidden_bar)
         for handler in logging.get_logger().handlers:
             handler.addFilter(_is_worth_showing)
     return flags
+
+
+def hidden_bar(bar: Callable, args: tuple, options: dict[str, Any]) -> Any:
+    return bar(*args, **options | {"disable": True})
 
 
 def _is_worth_showing(record: LogRecord) -> bool:

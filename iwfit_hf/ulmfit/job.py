@@ -227,26 +227,12 @@ class ULMFiTJob(Job):
         """Run stages one and two. With `--bidirectional`, the backward classifier is trained here too."""
         job = self._settings.job
         if job.general and job.general_epochs:
-            if self.args.should_save:
-                SeenTexts(trained=np.unique(_text_keys(self._corpus))).save(
-                    Path(self.args.output_dir, "_stages/general")
-                )
             self._run_language_stage("general", self._corpus, self._corpus_validation)
-            self._stages.append(
-                f"ULMFiT, stage one: a language model, trained on {len(self._corpus):,} general texts for "
-                f"{counted(job.general_epochs, 'epoch')}."
-            )
         if isinstance(self._language_models["forward"], AWDLSTMForCausalLM):
             self._add_target_words()
         warn_of_unknown_tokens(self.tokenizer, all_texts(self._target.splits["test"]), "the test rows")
         if job.lm_epochs:
-            if self.args.should_save:
-                self._seen.save(Path(self.args.output_dir, "_stages/target"))
             self._run_language_stage("target", self._texts, list(all_texts(self._target.splits["validation"])))
-            self._stages.append(
-                f"ULMFiT, stage two: a language model, fine-tuned on {len(self._texts):,} texts of the task for "
-                f"{counted(job.lm_epochs, 'epoch')}."
-            )
         if job.bidirectional:
             self._train_backward_classifier()
         set_seed(self.args.seed)
@@ -257,9 +243,15 @@ class ULMFiTJob(Job):
         job = self._settings.job
         changes = {"num_train_epochs": job.lm_epochs, "learning_rate": job.lm_learning_rate}
         dropout_multiplier = job.dropout_multiplier
+        seen = self._seen
         if stage == "general":
+            seen = SeenTexts().after_training_on(_text_keys(train_texts))
             changes = {"num_train_epochs": job.general_epochs, "learning_rate": job.general_learning_rate}
             dropout_multiplier = job.general_dropout_multiplier
+        self._stages.append(
+            f"ULMFiT: trained as a language model on {len(train_texts):,} {stage} texts, for "
+            f"{counted(changes['num_train_epochs'], 'epoch')}."
+        )
         is_pretrained = bool(job.model_name_or_path or (stage == "target" and job.general))
         train = token_stream(self.tokenizer, train_texts)
         validation = token_stream(self.tokenizer, validation_texts)
@@ -270,6 +262,8 @@ class ULMFiTJob(Job):
                 trained = load_language_model(args.output_dir, model.config, job.trust_remote_code)
                 self._language_models[direction] = trained
             else:
+                if args.should_save:
+                    seen.save(args.output_dir)
                 title = f"{direction} language model" if job.bidirectional else "language model"
                 say(f"Training the {title} on {len(train):,} tokens of {stage} text")
                 if isinstance(model, AWDLSTMForCausalLM):
@@ -305,6 +299,8 @@ class ULMFiTJob(Job):
             self._backward = backbones.load_classifier(args.output_dir, self.tokenizer, trust_remote_code=False)
             backbones.require_classes(args.output_dir, self._target.labels)
         else:
+            if args.should_save:
+                self._seen.save(args.output_dir)
             set_seed(args.seed)
             start = self._build_classifier("backward")
             self._backward = start.model
