@@ -45,15 +45,19 @@ def count_cut_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], pairs:
     return sum(len(ids) > limit for ids in encoded["input_ids"])
 
 
+def say_cuts(tokenizer: PreTrainedTokenizerBase, count: int, total: int, kind: str = "texts") -> None:
+    if count:
+        say(
+            f"{count:,} of {total:,} {kind} ({count / total:.0%}) are longer than the {tokenizer.model_max_length:,} "
+            "tokens that the model reads, and are cut. See --max_seq_length."
+        )
+
+
 def report_cuts(tokenizer: PreTrainedTokenizerBase, train: datasets.Dataset) -> float:
     """Say how many training texts are longer than the model reads, if any are, and return their share."""
     batches = train.select_columns(list({"text", "text_pair"}.intersection(train.column_names))).iter(1000)
     count = sum(count_cut_texts(tokenizer, batch["text"], batch.get("text_pair")) for batch in batches)
-    if count:
-        say(
-            f"{count:,} of {len(train):,} training texts ({count / len(train):.0%}) are longer than the "
-            f"{tokenizer.model_max_length:,} tokens that the model reads, and are cut. See --max_seq_length."
-        )
+    say_cuts(tokenizer, count, len(train), "training texts")
     return count / len(train)
 
 

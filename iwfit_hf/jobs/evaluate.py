@@ -42,8 +42,9 @@ from ..utils.files import versioned_json, write_text
 from ..utils.messages import InputError, listing, say, warn
 from ..weighting.groups import read_groups
 from . import backbones
+from .encoding import say_cuts
 from .flags import EvaluationSettings
-from .predict import Predictor, progress_bar
+from .predict import Predictor, progress_bar, trained_columns
 from .results import describe_uncorrected
 from .seen_texts import SeenTexts
 
@@ -58,9 +59,7 @@ def _load_rows(model: str, file: str | None, options: ReadOptions, config: PreTr
     if options.problem_type not in (None, problem.name):
         raise InputError(f"{model} predicts {problem.description}. Leave out --problem_type.")
     if file:
-        columns = getattr(config, "iwfit_columns", {})
-        as_trained = ReadOptions(columns.get("text"), columns.get("label"), columns.get("text_pair"))
-        return load_test_rows(file, replace(options, problem_type=problem.name), as_trained)
+        return load_test_rows(file, replace(options, problem_type=problem.name), trained_columns(config))
     rows = saved_split(Path(model), "test")
     if rows is None:
         raise InputError(f"{model} has no test rows from an iwfit job. Name a labelled file after the model.")
@@ -68,20 +67,20 @@ def _load_rows(model: str, file: str | None, options: ReadOptions, config: PreTr
 
 
 def _predict(model: str, config: PreTrainedConfig, rows: datasets.Dataset, settings: EvaluationSettings) -> np.ndarray:
-    if getattr(config, "iwfit_columns", {}).get("text_pair") and "text_pair" not in rows.column_names:
+    if trained_columns(config).text_pair_column and "text_pair" not in rows.column_names:
         raise InputError(f"{model} was trained on pairs of texts. Name the second with --text_pair_column.")
     predictor = Predictor.load(model, config, settings)
     texts = [rows[column][:] for column in ("text", "text_pair") if column in rows.column_names]
     warn_of_unknown_tokens(predictor.tokenizer, texts[0], "the scored rows")
     with progress_bar(len(rows)) as progress:
         logits = predictor.logits(*texts, progress=progress)
-    predictor.say_cuts()
+    say_cuts(predictor.tokenizer, predictor.num_cut, len(rows))
     return logits
 
 
 def _out_of_fold(model: str, rows: datasets.Dataset) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a mask of the rows that the model's job predicted out of fold, and the logits of those rows."""
-    scored = rows if LOGITS in rows.column_names else saved_split(Path(model), "test")
+    scored = saved_split(Path(model), "test")
     if scored is None or LOGITS not in scored.column_names:
         return np.zeros(len(rows), bool), None
     keys, first = np.unique(text_keys(scored), return_index=True)
@@ -153,10 +152,10 @@ class _Scoring:
         self, configs: dict[str, PreTrainedConfig], rows: datasets.Dataset, settings: EvaluationSettings
     ) -> None:
         self.configs = configs
-        self.rows = rows.remove_columns([name for name in (LOGITS, CLUSTER) if name in rows.column_names])
-        self.own_rows = rows
+        self.rows = rows
         self.settings = settings
-        keep_together = keep_together_column(self.rows, settings.keep_together)
+        users_columns = [name for name in rows.column_names if name not in (LOGITS, CLUSTER)]
+        keep_together = keep_together_column(rows.select_columns(users_columns), settings.keep_together)
         self.clusters, self.seen = _clusters_with_training(self.rows, configs, keep_together)
         if CLUSTER in rows.column_names and not settings.keep_together:  # as the job found them
             self.clusters = column_values(rows, CLUSTER)
@@ -187,12 +186,8 @@ class _Scoring:
         wide[:, self.columns[model]] = logits
         return Predictions(self.true, wide, self.clusters)
 
-    def predict(self, model: str, own_rows: bool) -> _Outputs:
-        """Predict the rows. A job's `own_rows` that it scored out of fold are not predicted again."""
-        is_out_of_fold, stored = _out_of_fold(model, self.own_rows if own_rows else self.rows)
-        if own_rows and stored is not None:
-            predictions = self._widen(model, stored)
-            return _Outputs(predictions, predictions, is_out_of_fold, out_of_fold=True)
+    def predict(self, model: str) -> _Outputs:
+        is_out_of_fold, stored = _out_of_fold(model, self.rows)
         logits = _predict(model, self.configs[model], self.rows, self.settings)
         predictions = held_out = self._widen(model, logits)
         if is_out_of_fold.any():
@@ -203,7 +198,7 @@ class _Scoring:
 
     def _against(self, model: str, outputs: _Outputs, other: str) -> dict[str, Any]:
         """Pair the two models' predictions, on the rows that neither had seen when it made them."""
-        other_outputs = self.predict(other, own_rows=False)
+        other_outputs = self.predict(other)
         paired = outputs.is_unseen & other_outputs.is_unseen
         if not paired.any():
             raise InputError(
@@ -221,12 +216,17 @@ class _Scoring:
             against[f"{worst}_difference"] = score_groups(problem, ours, self.groups[paired])[worst] - against[worst]
         return against
 
-    def metrics(self, model: str, own_rows: bool) -> dict[str, Any]:
-        """Compute all that the command prints. `own_rows` says whether the rows are those of the model's job."""
+    def metrics(self, model: str) -> dict[str, Any]:
+        """Compute all that the command prints. Rows that come with their out-of-fold logits are scored by those."""
         problem = self.problem(model)
-        outputs = self.predict(model, own_rows)
+        has_logits = LOGITS in self.rows.column_names
+        if has_logits:
+            stored = self._widen(model, np.array(self.rows[LOGITS][:]))
+            outputs = _Outputs(stored, stored, np.ones(len(self.rows), bool), out_of_fold=True)
+        else:
+            outputs = self.predict(model)
         metrics = score(problem, outputs.predictions) | problem.detailed_metrics(self.true, outputs.predictions.logits)
-        if own_rows and outputs.out_of_fold:
+        if has_logits:
             metrics["out_of_fold"] = True
         else:
             warn_of_overlap(SeenTexts.from_model(model).trained, self.rows, "scored", f"the training rows of {model}")
@@ -327,10 +327,10 @@ def evaluate(model: str, file: str | None, settings: EvaluationSettings, options
         if not other.has_classes and config.num_labels > 1:
             raise InputError(f"{name} gives several scores a row, and a label column holds one. Use iwfit predict.")
     rows = _load_rows(model, file, options, configs[model])
-    metrics = _Scoring(configs, rows, settings).metrics(model, own_rows=not file)
+    metrics = _Scoring(configs, rows, settings).metrics(model)
     uncorrected = None if file else saved_split(Path(model), "test", TEST_AS_GIVEN_FILE)
     if uncorrected is not None:
-        metrics["as_given"] = _Scoring(configs, uncorrected, settings).metrics(model, own_rows=True)
+        metrics["as_given"] = _Scoring(configs, uncorrected, settings).metrics(model)
     say("\n".join(["", *_format_metrics(metrics, model)]))
     if output:
         write_text(output, versioned_json(metrics, FORMAT_VERSION))

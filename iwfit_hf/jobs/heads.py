@@ -1,8 +1,7 @@
 """Changes a model's output layer: its classes by name, the scale of its scores, and its calibration."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import datasets
 import numpy as np
@@ -183,20 +182,11 @@ def match_outputs(
         match_classes(model, known, list(dict.fromkeys(wanted)), stage, problem)
 
 
-@dataclass(frozen=True)
-class Adjustment:
-    """What calibration has done to an output layer. It gives the new logits from the old, without the model."""
-
-    temperature: float = 1.0
-    bias: np.ndarray | float = 0.0
-
-    def logits(self, logits: np.ndarray) -> np.ndarray:
-        return logits / self.temperature + self.bias
-
-
 @torch.no_grad()
-def calibrate(model: PreTrainedModel, held_out: Predictions, counts: LabelCounts, enabled: bool = True) -> Adjustment:
-    """Fit the calibration on held-out rows, and store it in the model.
+def calibrate(
+    model: PreTrainedModel, held_out: Predictions, counts: LabelCounts, enabled: bool = True
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Fit the calibration on held-out rows, and return a function from the model's old logits to its new ones.
 
     The temperature and the thresholds go into the output layer, so that `pipeline` gives the same labels. The rest
     goes into the config. Unless it is `enabled`, the layer stays as it is.
@@ -205,19 +195,17 @@ def calibrate(model: PreTrainedModel, held_out: Predictions, counts: LabelCounts
     calibration = problem.calibration
     if enabled:
         calibration = problem.fit_calibration(problem.decode_labels(held_out.labels), held_out.logits, counts)
-    adjustment = Adjustment()
-    temperature = calibration.temperature
-    if temperature is not None:
+    temperature = calibration.temperature or 1.0
+    bias = np.zeros(model.config.num_labels, np.float32)
+    if calibration.temperature:
         layers = _output_layers(model, model.config.num_labels)
-        bias = np.zeros(model.config.num_labels, np.float32)
         if layers[0].bias is not None:
             bias += [calibration.decision_offsets.get(name, 0) for name in output_names(model.config)]
             calibration = calibration.with_decisions_in_layer()
-        adjustment = Adjustment(temperature, bias)
         for layer in layers:
             with gathered_parameters(model, layer):
                 layer.weight.div_(temperature)
                 if layer.bias is not None:
                     layer.bias.div_(temperature).add_(layer.bias.new_tensor(bias))
     calibration.store(model.config)
-    return adjustment
+    return lambda logits: logits / temperature + bias

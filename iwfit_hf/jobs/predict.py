@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ from ..evaluation.problems import Problem, problem_for
 from ..models.tokenizer import warn_of_unknown_tokens
 from ..utils.messages import InputError, listing, say
 from . import backbones
-from .encoding import PaddingCollator, count_cut_texts, tokenize_texts
+from .encoding import PaddingCollator, count_cut_texts, say_cuts, tokenize_texts
 from .flags import InferenceSettings, PredictionSettings
 
 CHUNK_ROWS = 10_000  # are tokenized and sorted by length at a time
@@ -36,8 +37,7 @@ class Predictor:
         self.batch_size = batch_size
         self.problem = problem_for(model.config)
         self._collator = PaddingCollator.for_model(model, tokenizer)
-        self._num_read = 0
-        self._num_cut = 0
+        self.num_cut = 0  # of the texts so far, which were longer than the model reads
 
     @classmethod
     def load(cls, name: str, config: PreTrainedConfig, settings: InferenceSettings) -> "Predictor":
@@ -53,39 +53,40 @@ class Predictor:
             chunk = slice(start, start + CHUNK_ROWS)
             columns = [column[chunk] for column in (texts, pairs) if column is not None]
             rows = tokenize_texts(self.tokenizer, *columns)
-            self._num_read += len(rows)
-            self._num_cut += count_cut_texts(self.tokenizer, *columns)
+            self.num_cut += count_cut_texts(self.tokenizer, *columns)
             logits[chunk] = predict_with_model(self.model, rows, self._collator, self.batch_size, progress)
         if not np.isfinite(logits).all():
             name = self.model.name_or_path or "The model"
             raise InputError(f"{name} gives outputs that are not finite. Retrain it at a lower learning rate.")
         return logits
 
-    def say_cuts(self) -> None:
-        """Say how many of the texts so far were longer than the model reads, if any were."""
-        if self._num_cut:
-            say(
-                f"{self._num_cut:,} of {self._num_read:,} texts ({self._num_cut / self._num_read:.0%}) are longer "
-                f"than the {self.tokenizer.model_max_length:,} tokens that the model reads, and were cut."
-            )
-
 
 def progress_bar(rows: int) -> tqdm:
     return tqdm(total=rows, unit="row", leave=False, disable=None)  # with None, only a terminal shows it
 
 
+def trained_columns(config: PreTrainedConfig) -> ReadOptions:
+    """Return the names of the columns that the model was trained on."""
+    columns = getattr(config, "iwfit_columns", {})
+    return ReadOptions(columns.get("text"), columns.get("label"), columns.get("text_pair"))
+
+
 def _text_columns(table: SourceTable, options: ReadOptions, config: PreTrainedConfig) -> list[pa.ChunkedArray]:
     """Read the table's texts, and any second texts. By default they are in the columns that training used."""
-    trained = getattr(config, "iwfit_columns", {})
-    as_trained = ReadOptions(trained.get("text"), text_pair_column=trained.get("text_pair"))
+    as_trained = replace(trained_columns(config), label_column=None)
     options = fill_columns_from(table, options, as_trained)
-    if trained.get("text_pair") and not options.text_pair_column:
+    if as_trained.text_pair_column and not options.text_pair_column:
         raise InputError(f"The model was trained on pairs. Name {table.file}'s second text with --text_pair_column.")
     names = [find_text_columns(table, options)]
     if options.text_pair_column:
         names.append([resolve_column(table, options.text_pair_column, "--text_pair_column")])
     say(f"{table.file}: text from {listing(repr(name) for part in names for name in part)}")
-    return [read_texts(table, part) for part in names]
+    columns = [read_texts(table, part) for part in names]
+    blank = ~has_text(columns[0])
+    if blank.any():
+        where = listing(table.numbers[blank], max_items=5)
+        say(f"{table.file}: {blank.sum():,} rows have no text, and get no label (rows {where})")
+    return columns
 
 
 def _review_threshold(target: float | None, model: str, problem: Problem) -> float | None:
@@ -104,75 +105,63 @@ def _review_threshold(target: float | None, model: str, problem: Problem) -> flo
     return problem.calibration.review_threshold(target)
 
 
-class _Labeller:
-    """Labels a file's tables a chunk at a time, so that the logits of all rows are never held at once."""
+def _predicted_columns(
+    problem: Problem, logits: np.ndarray, blank: np.ndarray, origin: dict[str, pa.Array], threshold: float | None
+) -> dict[str, pa.Array]:
+    """Return the columns to add to some rows, of which the `blank` ones have no text."""
+    added = {name: pa.array(values, mask=blank) for name, values in problem.prediction_columns(logits).items()}
+    if "predicted_label" in added:
+        added["predicted_label"] = added["predicted_label"].cast(pa.string())  # also if every row is blank
+    added |= origin
+    for name, values in problem.confidence_columns(logits, threshold).items():
+        added[name] = pa.array(values, mask=blank)
+    if "needs_review" in added:
+        added["needs_review"] = added["needs_review"].fill_null(True)
+    return added
 
-    def __init__(self, tables: list[SourceTable], predictor: Predictor, threshold: float | None) -> None:
-        self.tables = tables
-        self.predictor = predictor
-        self.threshold = threshold
-        self.cells = stack([table.data for table in tables])  # which gives all tables the same columns
-        self.num_to_review = 0
 
-    def _added_columns(
-        self, table: SourceTable, rows: slice, texts: list[pa.ChunkedArray], progress: tqdm
-    ) -> pa.Table:
-        blank = ~has_text(texts[0])
-        logits = self.predictor.logits(*(column.fill_null("").to_pylist() for column in texts), progress=progress)
-        problem = self.predictor.problem
-        added = {name: pa.array(values, mask=blank) for name, values in problem.prediction_columns(logits).items()}
-        if "predicted_label" in added:
-            added["predicted_label"] = added["predicted_label"].cast(pa.string())  # also if every row is blank
-        if len(self.tables) > 1:
-            added["source_file"] = pa.repeat(table.file, len(blank))
-        added["source_row"] = pa.array(table.numbers[rows], pa.int64())
-        for name, values in problem.confidence_columns(logits, self.threshold).items():
-            added[name] = pa.array(values, mask=blank)
-        if "needs_review" in added:
-            added["needs_review"] = added["needs_review"].fill_null(True)
-            self.num_to_review += added["needs_review"].true_count
-        existing = set(self.cells.column_names)
-        names = [unique_name(name, existing | added.keys()) if name in existing else name for name in added]
-        return pa.table(list(added.values()), names)
+def _write_predictions(
+    tables: list[SourceTable],
+    texts: list[list[pa.ChunkedArray]],
+    predictor: Predictor,
+    threshold: float | None,
+    output: Path,
+) -> int:
+    """Label and write the rows a chunk at a time, so that all logits are never held. Return how many need review."""
+    cells = stack([table.data for table in tables])  # which gives all tables the same columns
+    existing = set(cells.column_names)
+    size = min(CHUNK_ROWS, max(CHUNK_CELLS // len(predictor.problem.output_names), predictor.batch_size))
+    marked = []
 
-    def _chunks(self, texts: list[list[pa.ChunkedArray]]) -> Iterator[tuple[SourceTable, slice, pa.Table]]:
-        """Yield each chunk's table, its rows within that table, and the columns to add."""
-        size = min(CHUNK_ROWS, max(CHUNK_CELLS // len(self.predictor.problem.output_names), self.predictor.batch_size))
-        with progress_bar(len(self.cells)) as progress:
-            for table, columns in zip(self.tables, texts):
-                for start in range(0, max(len(table.data), 1), size):
-                    rows = slice(start, start + size)
-                    yield table, rows, self._added_columns(table, rows, [column[rows] for column in columns], progress)
+    def chunks(progress: tqdm) -> Iterator[pa.Table]:
+        """Yield the columns to add."""
+        for table, columns in zip(tables, texts):
+            for start in range(0, max(len(table.data), 1), size):
+                chunk = [column.slice(start, size) for column in columns]
+                logits = predictor.logits(*(column.fill_null("").to_pylist() for column in chunk), progress=progress)
+                origin = {"source_file": pa.repeat(table.file, len(logits))} if len(tables) > 1 else {}
+                origin["source_row"] = pa.array(table.numbers[start : start + size], pa.int64())
+                added = _predicted_columns(predictor.problem, logits, ~has_text(chunk[0]), origin, threshold)
+                marked.append(0 if threshold is None else added["needs_review"].true_count)
+                names = [unique_name(name, existing | added.keys()) if name in existing else name for name in added]
+                yield pa.table(list(added.values()), names)
 
-    def labelled_tables(self, texts: list[list[pa.ChunkedArray]]) -> Iterator[pa.Table]:
+    def beside_cells(chunks: Iterator[pa.Table]) -> Iterator[pa.Table]:
         done = 0
-        for _, _, added in self._chunks(texts):
-            cells = self.cells.slice(done, len(added))
+        for added in chunks:
+            yield pa.table(
+                cells.slice(done, len(added)).columns + added.columns, cells.column_names + added.column_names
+            )
             done += len(added)
-            yield pa.table(cells.columns + added.columns, cells.column_names + added.column_names)
 
-    def labelled_objects(self, texts: list[list[pa.ChunkedArray]]) -> Iterator[dict]:
-        """Yield the rows for JSON Lines. JSON rows go back as the objects that they were read from."""
-        for table, rows, added in self._chunks(texts):
-            objects = table.objects[rows] if table.objects else iter_rows(table.data[rows])
-            yield from (row | prediction for row, prediction in zip(objects, iter_rows(added)))
-
-
-def _say_blank_rows(table: SourceTable, texts: pa.ChunkedArray) -> None:
-    blank = ~has_text(texts)
-    if blank.any():
-        where = listing(table.numbers[blank], max_items=5)
-        say(f"{table.file}: {blank.sum():,} rows have no text, and get no label (rows {where})")
-
-
-def _say_review(marked: int, rows: int, threshold: float, target_accuracy: float) -> None:
-    if np.isinf(threshold):
-        say(f"No share of the model's held-out rows was {target_accuracy * 100:g}% accurate, so all rows need review.")
-    else:
-        say(
-            f"{marked:,} of {rows:,} rows need review: those with a confidence below {threshold:.3f}. The rest should "
-            f"be at least {target_accuracy * 100:g}% accurate, if they are like the model's held-out rows."
-        )
+    with progress_bar(len(cells)) as progress:
+        if output.suffix == ".jsonl":  # JSON rows go back as the objects that they were read from.
+            rows = chain.from_iterable(table.objects or iter_rows(table.data) for table in tables)
+            predictions = chain.from_iterable(map(iter_rows, chunks(progress)))
+            write_table([], output, (row | added for row, added in zip(rows, predictions)))
+        else:
+            write_table(beside_cells(chunks(progress)), output)
+    return sum(marked)
 
 
 def predict(model: str, file: str, settings: PredictionSettings, options: ReadOptions) -> None:
@@ -189,12 +178,16 @@ def predict(model: str, file: str, settings: PredictionSettings, options: ReadOp
     texts = [_text_columns(table, options, config) for table in tables]
     predictor = Predictor.load(model, config, settings)
     for table, columns in zip(tables, texts):
-        _say_blank_rows(table, columns[0])
         warn_of_unknown_tokens(predictor.tokenizer, (text.as_py() or "" for text in columns[0]), table.file)
 
-    labeller = _Labeller(tables, predictor, threshold)
-    write_table(labeller.labelled_tables(texts), output, labeller.labelled_objects(texts))  # It reads one of the two.
-    predictor.say_cuts()
-    if threshold is not None and settings.target_accuracy is not None:
-        _say_review(labeller.num_to_review, len(labeller.cells), threshold, settings.target_accuracy)
-    say(f"Wrote {len(labeller.cells):,} rows to {output}")
+    marked = _write_predictions(tables, texts, predictor, threshold, output)
+    rows = sum(len(table.data) for table in tables)
+    say_cuts(predictor.tokenizer, predictor.num_cut, rows)
+    if threshold == np.inf:
+        say("No share of the model's held-out rows reached the target accuracy, so all rows need review.")
+    elif threshold is not None:
+        say(
+            f"{marked:,} of {rows:,} rows need review: those with a confidence below {threshold:.3f}. The rest should "
+            "reach the target accuracy, if they are like the model's held-out rows."
+        )
+    say(f"Wrote {rows:,} rows to {output}")

@@ -117,10 +117,10 @@ class Scoring:
         """Calibrate the model, and return `held_out_logits` as its output layer now gives them."""
         logits = self.held_out_logits(trainer)
         validation = self.predictions(self.validation, logits[self.validation])
-        adjustment = calibrate(self.model, validation, self.target.label_counts, enabled)
+        adjust = calibrate(self.model, validation, self.target.label_counts, enabled)
         if getattr(self.model.config, "direction", None) == "both":  # It averages two layers' probabilities.
             return self.held_out_logits(trainer)
-        return {name: adjustment.logits(values) for name, values in logits.items()}
+        return {name: adjust(values) for name, values in logits.items()}
 
     def results(self, trainer: Trainer, logits: Logits, before: float) -> dict[str, Any]:
         """Return what `all_results.json` says of the training and of the model."""

@@ -100,8 +100,8 @@ def test_a_calibrated_model_gives_the_logits_and_labels_that_were_scored(has_bia
     adjust = calibrate(model, held_out, counts)
     model.save_pretrained(tmp_path)
     model = type(model).from_pretrained(tmp_path)
-    problem, logits = problem_for(model.config), adjust.logits(held_out.logits)
-    assert model(ids).logits.detach().numpy() == pytest.approx(adjust.logits(before), abs=1e-5)
+    problem, logits = problem_for(model.config), adjust(held_out.logits)
+    assert model(ids).logits.detach().numpy() == pytest.approx(adjust(before), abs=1e-5)
     assert (problem.decode_logits(logits) == expected.decode_logits(expected_logits)).all()
     assert problem.probabilities(logits) == pytest.approx(expected.probabilities(expected_logits), abs=1e-5)
     assert (logits.argmax(1) == problem.decode_logits(logits)).all() == has_bias  # as `pipeline` decides
