@@ -90,12 +90,7 @@ def _is_clearly_worse(correct: np.ndarray, rest: np.ndarray, tests: int) -> bool
 
 
 def find_weak_groups(rows: pa.Table, label_names: list[str]) -> list[WeakGroup]:
-    """Return the weak groups, the worst first. They are judged on held-out rows, or else on the training rows.
-
-    Args:
-        rows: A run's rows, with one class each, and with the model's margins.
-        label_names: The name of each class id.
-    """
+    """Return the weak groups, the worst first. They are judged on held-out rows, or else on the training rows."""
     labels = rows["label"].fill_null(-1).to_numpy()
     margins = label_margins(rows)
     is_judged = (labels >= 0) & ~np.isnan(margins)

@@ -61,11 +61,7 @@ def join_history(
 ) -> pa.Table:
     """Add the loss history's columns, and any texts, to the training rows.
 
-    Args:
-        rows: The rows of all splits, with the training rows first. None if only the history is known.
-        history: The run's history.
-        texts: One text for each training row.
-        order: The index in the history of each training row, if the two may be in different orders.
+    Those come first in `rows`, which is None if only the history is known. `order` has their indices in the history.
     """
     recorded = history.to_dataset().data.table
     if order is not None:

@@ -97,12 +97,7 @@ def report_on_folder(folder: str, table_format: str) -> None:
 
 
 def review_job(rows: pa.Table, history: LossHistory) -> tuple[float, list[WeakGroup]]:
-    """Return the share of a single-label job's training rows that are worth a look, and its unbalanced weak groups.
-
-    Args:
-        rows: What `save_job_rows` returned.
-        history: The job's loss history.
-    """
+    """Return the share of a job's training rows that are worth a look, and its unbalanced weak groups."""
     report = Report(Path(), history, join_history(rows, history, None), SECTIONS[saved_problem(rows)])
     return report.worth_a_look.get("train", 0) / is_training(report.rows).sum(), report.unbalanced_groups
 
@@ -132,15 +127,7 @@ def _gather(source: "InstanceWeightedTrainer | str | os.PathLike", texts: Sequen
 
 
 class Report:
-    """The report on a run's rows.
-
-    Args:
-        folder: The run's `output_dir`.
-        history: Its loss history.
-        rows: The rows of all splits, joined to the history.
-        section: What depends on the task.
-        corrections: The files that an `iwfit` job was given, or None for any other run.
-    """
+    """The report on a run's rows. `corrections` are the files that a job was given, and None for any other run."""
 
     def __init__(
         self,

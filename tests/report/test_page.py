@@ -16,7 +16,7 @@ from iwfit_hf.cli import main
 
 from tests.commands import run
 from tests.launching import ROOT
-from tests.report.conftest import FORMULA, MARKUP
+from tests.report.conftest import FORMULA, MARKUP, SHOWN_ROWS
 from tests.tiny import bert, fit, rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")]
@@ -28,7 +28,8 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        flags = ["--disable-gpu", "--disable-software-rasterizer"]
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
 
 
 @pytest.fixture
@@ -114,7 +115,7 @@ def test_it_loads_nothing_and_keeps_text_as_text(job, page):
     page.on("request", lambda request: requests.append(request.url))
     page.goto((job[0] / "report.html").as_uri())
     assert (len(requests), page.title()) == (1, "out: training rows")
-    assert (page.locator("svg").count(), page.locator("img, b").count(), shown.count()) == (4, 0, 1000)
+    assert (page.locator("svg").count(), page.locator("img, b").count(), shown.count()) == (4, 0, SHOWN_ROWS)
     assert "<b>so-so</b>" in page.inner_text("#confusions")
     search(page, "ONERROR tender")
     assert MARKUP in shown.inner_text()
@@ -380,7 +381,7 @@ def test_work_goes_on_where_it_stopped(page, lines):
 
 
 def test_a_key_touches_its_own_rows_alone(job, page):
-    """Laying out all 1,000 rows again is what would make each key slow."""
+    """Laying out all rows again is what would make each key slow."""
     page.goto((job[0] / "report.html").as_uri())
     page.evaluate("""() => {
         window.touched = new Set();
@@ -391,7 +392,7 @@ def test_a_key_touches_its_own_rows_alone(job, page):
     page.keyboard.type("lpositive\nk")
     assert page.evaluate("[...touched].sort()") == [0, 1, 2]
     layouts = page.evaluate("lines.map(line => [getComputedStyle(line).display, getComputedStyle(line).contain])")
-    assert layouts == [["grid", "content"]] * 1000
+    assert layouts == [["grid", "content"]] * SHOWN_ROWS
 
 
 def test_a_second_round_marks_the_reviewed_rows_and_can_hide_them(page, lines):

@@ -22,8 +22,7 @@ from tests.tiny import bert, cross_entropy, fit, make, rows
 
 def test_the_table_has_every_row_and_points_back_to_the_file(job):
     folder, data = job
-    write_report(folder.parent, table_format="parquet")
-    table = pd.read_parquet(folder / "report.parquet").sort_values("source_row", ignore_index=True)
+    table = report_table(folder.parent).sort_values("source_row", ignore_index=True)
     assert list(table.source_row) == list(data.index + 2)
     assert table[["text", "label", "shop"]].values.tolist() == data.values.tolist()
     for _, split in table.groupby("split"):
