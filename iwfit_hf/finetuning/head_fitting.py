@@ -80,6 +80,12 @@ def fit_head(
     if not is_used.any():
         raise InputError("fit_head_first found no row with both a label and a weight. Check the labels and weights.")
     data, sample = data.select(is_used), sample[is_used.numpy()]
+    is_finite = data.features.isfinite().all(1) & data.labels.reshape(len(sample), -1).isfinite().all(1)
+    if not is_finite.all():
+        position = sample[~is_finite.numpy()].min()
+        raise InputError(
+            f"fit_head_first met NaN or infinity in the label or the features of row {position}. Check it."
+        )
 
     head = None
     margins = np.full(len(rows), np.nan, np.float32)

@@ -121,6 +121,8 @@ def _refuse_wrong_labels(history: LossHistory) -> None:
     accuracies = [entry["eval_accuracy"] for entry in history.notes.log_history if "eval_accuracy" in entry]
     if accuracies:
         shares["got at least {:.0%} of its validation rows wrong"] = 1 - max(accuracies)
+    elif (margins := history.table.statistics().get("out_of_fold_margin")) is not None:
+        shares["got {:.0%} of its rows wrong out of fold"] = np.sum(margins < 0) / max(np.isfinite(margins).sum(), 1)
     finding, share = max(shares.items(), key=lambda item: item[1])
     if share > MAX_ERROR_SHARE:
         raise InputError(

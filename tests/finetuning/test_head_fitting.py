@@ -297,6 +297,12 @@ def test_logits_that_are_not_a_trainable_layers_output_are_refused(tmp_path):
             fitted(tmp_path, model, rows())
 
 
+def test_a_score_that_is_not_a_number_is_named(tmp_path):
+    data = [row | {"labels": np.nan if n == 7 else 1.0} for n, row in enumerate(rows())]
+    with pytest.raises(InputError, match="NaN or infinity .* row 7"):
+        fitted(tmp_path, bert(num_labels=1), data, data_collator=as_floats)
+
+
 def test_tagging_is_refused(tmp_path):
     data = [row | {"labels": [0] * len(row["input_ids"])} for row in rows()]
     with pytest.raises(InputError, match="whole texts"):

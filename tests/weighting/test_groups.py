@@ -115,6 +115,13 @@ def test_a_run_that_shows_many_wrong_labels_is_refused(num_hard, accuracies, ref
         assert fixed.open_history(history) is history
 
 
+def test_without_validation_rows_the_folds_show_the_wrong_labels():
+    history = history_with([0, 1] * 100, [0.3] * 200)
+    history.table.start_trust(np.repeat([-1.0, 1.0, np.nan], [30, 70, 100]), np.zeros(200, bool))
+    with pytest.raises(InputError, match="30% of its rows wrong out of fold"):
+        fixed.open_history(history)
+
+
 def test_other_rows_under_the_same_ids_are_refused(tmp_path):
     data = [row | {"id": n} for n, row in enumerate(rows(48))]
     config = WeightingConfig(weights_from=fit(tmp_path, data=data).loss_history)
