@@ -228,7 +228,9 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
             table = report_table(folder)
         if self._form == "labels":
             names = np.array(self._predictor.problem.output_names)[self._outputs]
-            for column in table.columns.intersection(["label", "prediction", "suggestion"]):
+            for column in table.columns.intersection(
+                ["label", "label_as_trained", "preferred_label", "prediction", "suggestion"]
+            ):
                 table[column] = table[column].map(dict(zip(names, self.classes_.tolist())))
         if self._index is None:  # after `from_pretrained`
             return table
