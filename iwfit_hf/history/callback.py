@@ -83,14 +83,7 @@ class LossHistoryCallback(TrainerCallback):
         return history
 
     def record_after_step(self, visits: Visits, kept: Tensor, epoch: int, may_repeat: bool) -> None:
-        """Hold a step's visits until the optimizer has stepped. SIGTERM may ask for a checkpoint just before that.
-
-        Args:
-            visits: The rows of all micro-batches and processes.
-            kept: Which of them had a target and a finite loss.
-            epoch: The current epoch, from 1.
-            may_repeat: Whether a row can occur twice among them.
-        """
+        """Hold a step's visits until the optimizer has stepped. SIGTERM may ask for a checkpoint just before that."""
         self._pending = (visits, kept, epoch, may_repeat)
 
     def on_optimizer_step(self, *args: object, **kwargs: object) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import InitVar, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,64 +76,43 @@ class WeightStatistics:
         return means
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class TrainingRun(TrainerCallback):
-    """The objects that one call of `train()` shares between its steps: history, scorer, weigher and techniques.
+    """The objects that one call of `train()` shares between its steps: history, scorer, weigher and techniques."""
 
-    Args:
-        setup: The facts about the trainer.
-        weighting: The rule and the fixed weights.
-        finetuning: The techniques.
-        model: The model, without DDP's or DeepSpeed's wrapper.
-        data: The training rows.
-        packed_rows: Set where the loader gives TRL's sequences, and not those rows.
-        history: The history that `LossHistoryCallback` has started or restored.
-        loader: The training data loader.
-        checkpoint: The folder that the run resumes from.
-    """
+    setup: TrainingSetup
+    weighting: WeightingConfig
+    finetuning: FineTuningConfig
+    model: nn.Module  # without DDP's or DeepSpeed's wrapper
+    data: TrainingSet
+    packed_rows: PackedRowIndex | None  # set where the loader gives TRL's sequences, and not the user's rows
+    history: LossHistory
+    loader: InitVar[DataLoader]
+    checkpoint: str | None  # that the run resumes from
 
-    def __init__(
-        self,
-        *,
-        setup: TrainingSetup,
-        weighting: WeightingConfig,
-        finetuning: FineTuningConfig,
-        model: nn.Module,
-        data: TrainingSet,
-        packed_rows: PackedRowIndex | None,
-        history: LossHistory,
-        loader: DataLoader,
-        checkpoint: str | None,
-    ) -> None:
-        self.setup = setup
-        self.weighting = weighting
-        self.finetuning = finetuning
-        self.model = model
-        self.data = data
-        self.packed_rows = packed_rows
-        self.history = history
-        self.checkpoint = checkpoint
-        config = getattr(unwrap_peft_model(model), "config", None)
-        self.id2label: Mapping[int, str] = getattr(config, "id2label", None) or {}
-
-        self.rows_per_sequence = packed_rows.max_rows_per_sequence if packed_rows else 1
+    def __post_init__(self, loader: DataLoader) -> None:
+        setup = self.setup
+        base_model = unwrap_peft_model(self.model)
+        self.rows_per_sequence = self.packed_rows.max_rows_per_sequence if self.packed_rows else 1
         max_sequences = samplers.max_rows_per_process(loader, setup.args.gradient_accumulation_steps)
         self.max_rows_per_process = None if max_sequences is None else max_sequences * self.rows_per_sequence
-        self.rows_may_repeat = packed_rows is not None or not samplers.draws_each_row_once(loader)
+        self.rows_may_repeat = self.packed_rows is not None or not samplers.draws_each_row_once(loader)
         # Without ids, a label that differs from the history's shows that the rows were reordered before a resume.
-        self.checks_labels = checkpoint is not None and data.ids is None
-        history.table.to(setup.args.device)
+        self.checks_labels = self.checkpoint is not None and self.data.ids is None
+        self.history.table.to(setup.args.device)
 
         self.reads = DeferredReads()
         self.statistics = WeightStatistics()
-        self.scorer = RowScorer(model, setup, weighting.is_unweighted, self.reads)
-        self.weigher = Weigher(weighting, data.dataset, unwrap_peft_model(model), setup.args.device, history.notes)
+        self.scorer = RowScorer(self.model, setup, self.weighting.is_unweighted, self.reads)
+        self.weigher = Weigher(self.weighting, self.data.dataset, base_model, setup.args.device, self.history.notes)
         self.techniques = list(self._build_techniques())
         self.passes_per_batch = 1 + sum(technique.extra_passes for technique in self.techniques)
-        self.commit_step: Callable[[], None] | None = None  # set once all of a step's micro-batches are weighted
-        self.earlier_loss_sum = history.notes.loss_sum if checkpoint else 0.0  # None if the checkpoint lacks it
-        keeps_gradients = finetuning.skip_padding and setup.can_change_passes and setup.num_processes == 1
-        self.kept_gradients = KeptEmbeddingGradients(model) if keeps_gradients and not setup.is_sharded else None
+        keeps_gradients = self.finetuning.skip_padding and setup.owns_gradients
+        self.kept_gradients = KeptEmbeddingGradients(self.model) if keeps_gradients else None
+
         self.steps_taken = 0  # since this run began or resumed
+        self.earlier_loss_sum = self.history.notes.loss_sum if self.checkpoint else 0.0  # None if it was not saved
+        self.commit_step: Callable[[], None] | None = None  # set once all of a step's micro-batches are weighted
         self.can_weigh_from_labels = False  # whether `OptimizerStep.weigh_ahead` can do without a forward pass
 
     def layer_groups(self) -> LayerGroups:
@@ -304,7 +283,8 @@ class TrainingRun(TrainerCallback):
         if finished:
             if self.scorer.task:  # a resume from the last step has scored nothing
                 notes.task = self.scorer.task.name
-            notes.labels = [self.id2label[label] for label in sorted(self.id2label)]
+            id2label = getattr(self.scorer.config, "id2label", None) or {}
+            notes.labels = [id2label[label] for label in sorted(id2label)]
             notes.log_history = self.state.log_history
         if not self.setup.args.should_save:
             return

@@ -67,6 +67,12 @@ class TrainingSetup:
         )
 
     @property
+    def owns_gradients(self) -> bool:
+        """Whether no engine, and no loss of the user's, can see a gradient while it is being computed."""
+        is_one_plain_model = self.can_change_passes and self.num_processes == 1 and not self.is_sharded
+        return is_one_plain_model and not self.has_custom_loss(training=True)
+
+    @property
     def may_change_labels(self) -> bool:
         """Whether the user's code sees a batch between the collator and the model."""
         return bool(self.overridden & {"training_step", "_prepare_inputs", "compute_loss"})

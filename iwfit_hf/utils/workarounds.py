@@ -49,25 +49,14 @@ def replaced(owner: object, **values: object) -> Iterator[None]:
                 setattr(owner, name, original)
 
 
-def predicting_in_order(args: TrainingArguments) -> AbstractContextManager:
-    """Make `Trainer.predict` return all rows in the data set's order, as a list of batches.
+def predict_with_step(trainer: Trainer, dataset: object, prediction_step: Callable) -> PredictionOutput:
+    """Run Trainer's prediction loop with `prediction_step`, and return all rows in order, as a list of batches.
 
     By default it follows the training's sampling strategy, and copies all earlier batches to append each new one.
     """
-    return replaced(
-        args,
-        train_sampling_strategy="sequential",
-        dataloader_drop_last=False,
-        prediction_loss_only=False,
-        eval_do_concat_batches=False,
-        batch_eval_metrics=False,
-    )
-
-
-def predict_with_step(trainer: Trainer, dataset: object, prediction_step: Callable) -> PredictionOutput:
-    """Run Trainer's prediction loop in the data set's order, with `prediction_step` and without the user's metrics."""
     with (
-        predicting_in_order(trainer.args),
+        replaced(trainer.args, train_sampling_strategy="sequential", dataloader_drop_last=False),
+        replaced(trainer.args, prediction_loss_only=False, eval_do_concat_batches=False, batch_eval_metrics=False),
         replaced(trainer, prediction_step=prediction_step, compute_metrics=None, preprocess_logits_for_metrics=None),
     ):
         return Trainer.predict(trainer, dataset)  # a subclass's own may need more arguments, or generate
