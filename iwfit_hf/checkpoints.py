@@ -93,7 +93,7 @@ def checkpoint_to_resume(requested: str | bool | None, output_dir: str) -> str |
     return checkpoint
 
 
-def model_files(checkpoint: str) -> list[Path]:
+def whole_model_files(checkpoint: str) -> list[Path]:
     """Return the files that hold a whole model's weights. The checkpoint of an adapter has none."""
     for stem, suffix in (("model", "safetensors"), ("pytorch_model", "bin")):
         for pattern in (f"{stem}.{suffix}", f"{stem}-?????-of-?????.{suffix}"):
@@ -108,7 +108,7 @@ def load_weights(model: nn.Module, checkpoint: str) -> None:
     `save_pretrained` undoes what `from_pretrained` has renamed or merged, such as bert-base-uncased's `gamma` and
     `beta`. `Trainer` loads by name alone, and so skips those weights.
     """
-    saved = {name: tensor for file in model_files(checkpoint) for name, tensor in load_state_dict(file).items()}
+    saved = {name: tensor for file in whole_model_files(checkpoint) for name, tensor in load_state_dict(file).items()}
     own = model.state_dict()
     weights: Mapping[str, Tensor] = saved
     if isinstance(model, PreTrainedModel):

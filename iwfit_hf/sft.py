@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import PredictionOutput
 
-from .history.columns import AnyDataset, find_id_column
+from .history.columns import DEFAULT_ID_COLUMN, AnyDataset
 from .history.tagging import ORIGIN_COLUMN, PackedRowIndex, without_tags
 from .step.scoring import ForwardPass
 from .step.tasks import IGNORE_INDEX
@@ -92,7 +92,7 @@ class InstanceWeightedSFTTrainer(InstanceWeightedTrainer, SFTTrainer):
             kept_tokens = slice(args.max_length)
         else:
             kept_tokens = slice(-args.max_length, None)
-        id_column = find_id_column(dataset, self.weighting.id_column)
+        id_column = self.weighting.id_column or DEFAULT_ID_COLUMN
         with_ids = tokens
         if id_column in dataset.column_names:
             with_ids = datasets.concatenate_datasets([tokens, dataset.select_columns(id_column)], axis=1)

@@ -78,6 +78,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
     lr_scheduler: torch.optim.lr_scheduler.LRScheduler | None
     model_wrapped: nn.Module
     _run: TrainingRun | None = None  # set during `train()`
+    _evaluates_stock_loss = False  # set during an evaluation in which nobody else reads the logits
     _packed_rows: tagging.PackedRowIndex | None = None  # set where `train_dataset` no longer lists the user's rows
 
     def __init__(
@@ -105,7 +106,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
             self.accelerator.ddp_handler.find_unused_parameters = True
         self._history_callback = self.pop_callback(LossHistoryCallback) or LossHistoryCallback()
         self.callback_handler.callbacks.insert(0, self._history_callback)  # so that the others see each step recorded
-        self._has_named_rule = False
+        self._has_announced_rule = False
         self._step: OptimizerStep | None = None
         self._run_cleanup = ExitStack()
         self._resumed_from: str | None = None
@@ -145,9 +146,8 @@ class InstanceWeightedTrainer(PublishingTrainer):
             return nullcontext()
         setup = self._setup
         model = self._unwrapped_model
-        fixed_passes = setup.is_sharded or (
-            setup.uses_ddp and workarounds.has_reentrant_checkpointing(model.modules())
-        )
+        reruns_layers = setup.uses_ddp and workarounds.has_reentrant_checkpointing(model.modules())
+        fixed_passes = setup.is_sharded or reruns_layers
         return skipping_padding(model, fixed_passes=fixed_passes, custom_loss=setup.has_custom_loss(training))
 
     def _upper_layers(self) -> AbstractContextManager:
@@ -166,9 +166,9 @@ class InstanceWeightedTrainer(PublishingTrainer):
             self.weighting = resumed_config(self.weighting, is_named, read_notes(self._resumed_from))
         if self._setup.uses_ddp:
             workarounds.allow_ddp_after_evaluation(self)
-        if not self._has_named_rule and not workarounds.has_own_console(self.args):
+        if not self._has_announced_rule and not workarounds.has_own_console(self.args):
             say(describe_rule(self.weighting, self._default_rule_for))
-            self._has_named_rule = True
+            self._has_announced_rule = True
         on_train_begin = self._showing_settings()(self.callback_handler.on_train_begin)
         with self._run_cleanup, replaced(self.callback_handler, on_train_begin=on_train_begin):
             output = super().train(self._resumed_from, trial, *args, **kwargs)
@@ -224,7 +224,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
         if isinstance(rows, IterableDataset):
             refuse_on_streams(self.weighting, isinstance(rows, Sized))
         model = unwrap_peft_model(self._unwrapped_model)
-        id_column = columns.find_id_column(rows, self.weighting.id_column, explain=True)
+        id_column = self.weighting.id_column
         weights = fixed_weights(rows, model, self.weighting)
         return tagging.TrainingSet(rows, self.data_collator, model, id_column, self.weighting.weight_column, weights)
 
@@ -249,7 +249,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
             dataset = self._remove_unused_columns(dataset, description=description)
             id_column = None  # its rows cannot move, so their positions are enough
         else:
-            id_column = columns.find_id_column(dataset, self.weighting.id_column)
+            id_column = self.weighting.id_column or getattr(columns.find_ids(dataset), "name", None)
             collator = self._get_collator_with_removed_columns(collator, description=description)
         is_stream = isinstance(dataset, IterableDataset)
         sampler = samplers.adapt_sampler(sampler_fn(dataset), self.args) if sampler_fn and not is_stream else None
@@ -412,8 +412,10 @@ class InstanceWeightedTrainer(PublishingTrainer):
     @wraps(Trainer.evaluation_loop)
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         casts_model = (self.args.fp16_full_eval or self.args.bf16_full_eval) and not self.is_in_train
-        keeps_precision = casts_model and not self._setup.is_sharded
+        setup = self._setup
+        keeps_precision = casts_model and not setup.is_sharded
         with (
+            replaced(self, _evaluates_stock_loss=not setup.has_custom_loss(training=False)),
             workarounds.precision_kept(self.model) if keeps_precision else nullcontext(),
             self._for_evaluation(),
             self._upper_layers(),
@@ -424,8 +426,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
     def prediction_step(
         self, model: nn.Module, inputs: Batch, prediction_loss_only: bool, *args: Any, **kwargs: Any
     ) -> tuple:
-        may_pack = prediction_loss_only and not self._setup.has_custom_loss(training=False)
-        with packed_logits() if may_pack else nullcontext():
+        with packed_logits() if prediction_loss_only and self._evaluates_stock_loss else nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
     def predict_for_report(self, dataset: AnyDataset, summarize: Summarize) -> PredictionOutput:
@@ -433,18 +434,20 @@ class InstanceWeightedTrainer(PublishingTrainer):
 
         The output holds lists of batches, or None if the rows have no labels.
         """
-        with self._skipping_padding(training=False):
-            return workarounds.predict_with_step(self, dataset, partial(self._report_step, summarize))
+        label_name = self._setup.label_name
 
-    @torch.no_grad()
-    def _report_step(self, summarize: Summarize, model: nn.Module, inputs: Batch, *_: object, **__: object) -> tuple:
-        inputs = self._prepare_inputs(inputs)
-        labels = find_labels(inputs, self._setup.label_name)
-        if labels is None:
-            return None, None, None
-        with self.compute_loss_context_manager():
-            logits = self._report_logits(model, inputs)
-        return (None, None, None) if logits is None else (None, summarize(logits, labels), labels)
+        @torch.no_grad()
+        def step(model: nn.Module, inputs: Batch, *_: object, **__: object) -> tuple:
+            inputs = self._prepare_inputs(inputs)
+            labels = find_labels(inputs, label_name)
+            with self.compute_loss_context_manager():
+                logits = None if labels is None else self._report_logits(model, inputs)
+            if logits is None or labels is None:
+                return None, None, None
+            return None, summarize(logits, labels), labels
+
+        with self._skipping_padding(training=False):  # before `step` can be taken for a user's own
+            return workarounds.predict_with_step(self, dataset, step)
 
     def _report_logits(self, model: nn.Module, inputs: Batch) -> Tensor | None:
         return find_logits(self.compute_loss(model, inputs, return_outputs=True)[1])
@@ -462,7 +465,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
         is_on_another_node = not self.args.should_save and not os.path.isdir(checkpoint)
         if self._setup.is_sharded or is_on_another_node:
             load_as_trainer()
-        elif checkpoints.model_files(checkpoint):
+        elif checkpoints.whole_model_files(checkpoint):
             checkpoints.load_weights(self._unwrapped_model, checkpoint)
         else:
             with checkpoints.requiring_trained_weights(self._unwrapped_model, checkpoint):

@@ -1,6 +1,5 @@
 """The trainer for TRL against TRL's own, and against IW-Fit written out for one example at a time."""
 
-import subprocess
 import sys
 
 import datasets
@@ -22,7 +21,7 @@ from iwfit_hf import (
     write_report,
 )
 
-from tests.launching import launch
+from tests.launching import launch, python
 from tests.tiny import arguments, assert_same_parameters, assert_same_run, reference, skipping_as_for_a_wide_model
 
 WORDS = ["<pad>", "<eos>", "user", "assistant", *(f"w{n}" for n in range(26))]
@@ -221,8 +220,7 @@ def test_each_loss_type_works_or_is_refused(tmp_path):
 def test_the_package_needs_no_trl():
     code = "import sys; sys.modules['trl'] = None; from iwfit_hf import *; "
     code += "from iwfit_hf import InstanceWeightedSFTTrainer"
-    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert ended.stderr.endswith('needs TRL 1.20 or newer: pip install "iwfit_hf[trl]"\n')
+    assert 'needs TRL 1.20 or newer: pip install "iwfit_hf[trl]"' in python("-c", code, exit_code=1)
 
 
 def shared_runs(folder, processes):

@@ -98,8 +98,7 @@ class LossHistoryCallback(TrainerCallback):
 
 def find_rows(history: LossHistory, dataset: columns.AnyDataset, id_column: str | None = None) -> np.ndarray:
     """Return the index in `history` of each of the data set's rows. Raise `InputError` if it is of other rows."""
-    column = columns.find_id_column(dataset, id_column)
-    ids = columns.read_id_column(dataset, column) if column else None
+    ids = columns.find_ids(dataset, id_column)
     digest = None if columns.has_transform(dataset) else columns.order_digest(dataset)
     mismatch = _describe_mismatch(history, dataset, ids, digest)
     if mismatch:

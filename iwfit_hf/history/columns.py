@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from torch.utils.data import IterableDataset
 
 from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import InputError, listing, suggestion, warn
@@ -150,29 +151,25 @@ def read_id_column(dataset: AnyDataset, column: str) -> pd.Index:
     return ids.rename(column)
 
 
-def find_id_column(dataset: AnyDataset, id_column: str | None = None, explain: bool = False) -> str | None:
-    """Return `id_column`, or else "id" if the data set stores such a column and it identifies the rows.
+def find_ids(dataset: AnyDataset, id_column: str | None = None, explain: bool = False) -> pd.Index | None:
+    """Return the ids in `id_column`, or else those of a stored column "id" that identifies the rows, or else None.
 
-    With `explain`, a warning says why an "id" column is passed over.
+    The index has the column's name. With `explain`, a warning says why a column "id" is passed over.
     """
-    if id_column or DEFAULT_ID_COLUMN not in stored_columns(dataset):
-        return id_column
+    if id_column:
+        return as_ids([]) if isinstance(dataset, IterableDataset) else read_id_column(dataset, id_column)
     try:
-        read_id_column(dataset, DEFAULT_ID_COLUMN)
+        return read_id_column(dataset, DEFAULT_ID_COLUMN) if DEFAULT_ID_COLUMN in stored_columns(dataset) else None
     except InputError as error:
         if explain:
             warn(f'The column "id" does not identify the rows, so they are known by their positions. {error}')
         return None
-    return DEFAULT_ID_COLUMN
 
 
 def row_ids(dataset: AnyDataset, id_column: str | None = None) -> pd.Index:
-    """Return the ids of any split: `id_column` if it has that, else its "id" column, else a `RangeIndex`.
-
-    The index has the column's name.
-    """
-    column = id_column if id_column and has_column(dataset, id_column) else find_id_column(dataset)
-    return read_id_column(dataset, column) if column else pd.RangeIndex(len(dataset))
+    """Return the ids of any split, which may lack `id_column`. Rows without ids get a `RangeIndex`."""
+    ids = find_ids(dataset, id_column if id_column and has_column(dataset, id_column) else None)
+    return pd.RangeIndex(len(dataset)) if ids is None else ids
 
 
 def read_weights(dataset: AnyDataset, column: str, ids: Sequence | pd.Index) -> np.ndarray:

@@ -13,7 +13,6 @@ from typing import Any
 
 import datasets
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
@@ -29,6 +28,7 @@ TAG_PREFIX = "_iwfit_"
 TOKEN_ROWS = TAG_PREFIX + "token_rows"  # the row of each token, in a batch whose sequences hold several
 ORIGIN_COLUMN = "_iwfit_origin"  # the user's row of each sequence, or of each token if the rows are packed
 MAX_ID_BYTES = 255
+_CHANGE_REMEDY = "Call train() again after each change, or use a stream with an id_column."
 
 
 @dataclass(frozen=True)
@@ -268,10 +268,8 @@ class TrainingSet:
         self.has_history = not self.is_stream or id_column is not None
         self.num_classes = _num_classes(model)
         self.size = 0 if self.is_stream else len(dataset)
-        self.ids: pd.Index | None = None
-        if id_column:
-            self.ids = columns.as_ids([]) if self.is_stream else columns.read_id_column(dataset, id_column)
-        self._first_order = list(dataset) if isinstance(dataset, list) and not id_column else None
+        self.ids = columns.find_ids(dataset, id_column, explain=True)
+        self._first_order = list(dataset) if isinstance(dataset, list) and self.ids is None else None
         if not self.is_stream and self.num_classes and _is_stock_collator(collator):  # another may renumber labels
             columns.check_stored_labels(dataset, self.num_classes, range(self.size) if self.ids is None else self.ids)
 
@@ -288,21 +286,13 @@ class TrainingSet:
                 ids = self.ids[slots].tolist()
                 if tags.ids is not None and tags.ids != ids:  # the rows have been reordered in place
                     ids = tags.ids
-                    slots = self._slots_by_id(self.ids, ids)
+                    slots = self.ids.get_indexer(columns.as_ids(ids))
+                    if (slots < 0).any():
+                        raise InputError(f"The row {ids[slots.argmin()]!r} is new. {_CHANGE_REMEDY}")
             weights = None if self.fixed_weights is None else self.fixed_weights[slots]
         if check_labels and self.num_classes and tags.labels is not None:  # a wrong one would crash the model
             columns.check_labels(tags.labels, self.num_classes, ids)
         return BatchRows(ids, slots, tags.positions >= 0, weights)
-
-    @staticmethod
-    def _slots_by_id(known_ids: pd.Index, ids: list[int | str]) -> np.ndarray:
-        slots = known_ids.get_indexer(columns.as_ids(ids))
-        if (slots < 0).any():
-            raise InputError(
-                f"The training set has a row with the id {ids[slots.argmin()]!r}, which it lacked at the start. "
-                "Call train() again after each change, or use a stream with an id_column."
-            )
-        return slots
 
     def require_same_order(self) -> None:
         """Refuse a list without ids that has been shuffled in place."""
@@ -321,8 +311,7 @@ class TrainingSet:
             change = "grew" if len(self.dataset) > self.size else "shrank"
             raise InputError(
                 f"The training set {change} from {self.size:,} to {len(self.dataset):,} rows during training, and "
-                "weights and histories are kept by position. Call train() again after each change, or use a stream "
-                "with an id_column."
+                f"weights and histories are kept for the first ones. {_CHANGE_REMEDY}"
             )
 
 

@@ -268,13 +268,7 @@ class TrainingRun(TrainerCallback):
             yield
 
     def save(self, folder: str, loss_sum: float, finished: bool = False) -> None:
-        """Save the history, and for a checkpoint the techniques' state.
-
-        Args:
-            folder: A checkpoint, or the run's folder.
-            loss_sum: The sum of the steps' losses since the run began or resumed.
-            finished: Whether the run has ended.
-        """
+        """Save the history, and for a checkpoint the techniques' state. `loss_sum` is of this call's steps."""
         self.reads.flush()
         notes = self.history.notes
         notes.global_step = self.state.global_step

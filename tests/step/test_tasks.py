@@ -115,7 +115,7 @@ def test_soft_mixing_equals_the_plain_loop(task, tmp_path, monkeypatch):
     build = TASKS[task][0]
     data = task_rows(task)
     expected, losses = reference(build(), data, row_losses=one_row_at_a_time)
-    trainer = fit(tmp_path, build(), data, batch=2, accumulate=4)
+    trainer = fit(tmp_path, build(), data, weighting="soft_mixing", batch=2, accumulate=4)
     assert_same_parameters(trainer, expected)
     assert list(trainer.loss_history.to_dataset()["visits"]) == [len(losses[row]) for row in range(len(data))]
 
@@ -146,10 +146,15 @@ def test_seq2seq_generates_as_stock_does(tmp_path):
     assert outputs[1].metrics["test_loss"] == pytest.approx(outputs[0].metrics["test_loss"])
 
 
-@pytest.mark.parametrize("task", ["regression", "multi_label", "tokens", "causal"])
-@pytest.mark.parametrize("config", [WeightingConfig("focal"), WeightingConfig(class_weights=[1, 2, 3])])
+@pytest.mark.parametrize(
+    ("task", "config"),
+    [
+        *((task, WeightingConfig("focal")) for task in ["regression", "multi_label", "tokens", "causal"]),
+        *((task, WeightingConfig(class_weights=[1, 2, 3])) for task in ["regression", "tokens", "causal"]),
+    ],
+)
 def test_settings_for_classes_are_refused_elsewhere(task, config, tmp_path):
-    with pytest.raises(ValueError, match="needs one class a row"):
+    with pytest.raises(ValueError, match="needs a single-label"):
         fit(tmp_path, TASKS[task][0](), task_rows(task), weighting=config)
 
 
