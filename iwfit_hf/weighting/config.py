@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Integral, Real
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
+from ..data.labels import MULTI_LABEL, SINGLE_LABEL
 from ..history.columns import AnyDataset
 from ..history.history import LossHistory
 from ..history.storage import RunNotes
@@ -19,8 +21,6 @@ from ..utils.tensors import preserved_random_state
 from . import rules
 from .rules import DEFAULT_RULE, get_rule_spec, resolve_burn_in_epochs
 
-SINGLE_LABEL = "single_label_classification"
-MULTI_LABEL = "multi_label_classification"
 # The tasks on which weighting by the loss biases the model, so that they default to `uniform`, and the bias.
 _SHIFTED_TASKS = {
     "regression": "pull the predicted scores towards the outliers",
@@ -185,13 +185,16 @@ def default_rule(task: str | None) -> str:
 def expected_task(model: nn.Module, dataset: AnyDataset) -> str | None:
     """Return the task as far as the model and a row show it before any forward pass, or None."""
     config = getattr(model, "config", None)
-    if any(cls.__name__.endswith("ForTokenClassification") for cls in type(model).__mro__):
+    class_names = " ".join(cls.__name__ for cls in type(model).__mro__)
+    if "ForTokenClassification" in class_names:
         return "token_classification"
+    if re.search(r"LM\b|LMHead|ConditionalGeneration|QuestionAnswering|MultipleChoice", class_names):
+        return None  # whatever their config says of labels is a leftover
     problem_type = getattr(config, "problem_type", None)
     if problem_type in _SHIFTED_TASKS:
         return problem_type
     num_labels = getattr(config, "num_labels", None)
-    if num_labels == 1 and not type(model).__name__.endswith("ForMultipleChoice"):
+    if num_labels == 1:
         return "regression"
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or len(dataset) == 0:
         return problem_type
@@ -279,7 +282,7 @@ def refuse_unsuited(config: WeightingConfig, task: str | None) -> None:
 
 
 def rule_warnings(
-    config: WeightingConfig, epochs: int | None, rows_per_step: int, has_history: bool, fits_head: bool = False
+    config: WeightingConfig, epochs: int | None, rows_per_step: int, has_history: bool, fits_head: bool
 ) -> Iterator[str]:
     """Yield a warning for each way in which this run makes the rule do less than its name suggests.
 

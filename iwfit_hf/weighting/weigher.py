@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..data.labels import MULTI_LABEL, SINGLE_LABEL
 from ..history.columns import AnyDataset
 from ..history.storage import RunNotes
 from ..history.table import RowHistory
@@ -14,7 +15,7 @@ from ..step.tasks import LabelMargins, LossInputs, Task
 from ..utils.messages import InputError
 from ..utils.tensors import map_fields, on_device, widest_float
 from . import fixed
-from .config import MULTI_LABEL, SINGLE_LABEL, WeightingConfig, refuse_unsuited
+from .config import WeightingConfig, refuse_unsuited
 from .rules import RuleInputs, get_rule_spec, resolve_burn_in_epochs, soft_mixing_beta
 
 EPSILON_RATE = 0.1  # the weight of each new step in the moving average of the metric
@@ -95,13 +96,7 @@ class Weigher:
     """Computes the rows' weights during one run.
 
     It keeps state between steps: the moving average of the metric, which is the paper's ε, and the class balance.
-
-    Args:
-        config: The settings.
-        dataset: The training set.
-        model: The model, without any wrapper.
-        device: The training device.
-        notes: The state to start from. After a resume it is the checkpoint's.
+    That state starts from `notes`, which after a resume are the checkpoint's.
     """
 
     def __init__(

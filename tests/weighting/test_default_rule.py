@@ -4,7 +4,7 @@ import datasets
 import numpy as np
 import pytest
 import torch
-from transformers import BertForTokenClassification, TrainerCallback
+from transformers import BertForTokenClassification, GPT2Config, GPT2LMHeadModel, TrainerCallback
 
 from iwfit_hf import InputError, WeightingConfig
 
@@ -94,6 +94,11 @@ def test_tasks_that_the_loss_would_bias_default_to_uniform(task, tmp_path, capsy
 def test_class_ids_that_are_stored_as_floats_keep_the_default(tmp_path):
     data = [row | {"labels": float(row["labels"])} for row in rows()]
     assert make(tmp_path, data=data).weighting.rule == "soft_mixing"
+
+
+def test_a_language_model_whose_config_has_one_label_keeps_the_default(tmp_path):
+    config = GPT2Config(num_labels=1, vocab_size=30, n_embd=8, n_layer=1, n_head=2)  # as distilgpt2's has
+    assert make(tmp_path, GPT2LMHeadModel(config)).weighting.rule == "soft_mixing"
 
 
 def test_shares_cannot_be_kept_without_classes(tmp_path):
