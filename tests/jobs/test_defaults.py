@@ -106,14 +106,12 @@ def test_an_earlier_jobs_model_learns_a_new_class_and_gets_no_second_layer(encod
 
 
 def test_lora_on_the_default_encoder_saves_the_model_and_the_checkpoint_that_were_scored(encoders):
-    job = start(
-        "--target target --output_dir out --num_train_epochs 2 --learning_rate 0.01 --load_best_model_at_end false"
-    )
+    job = start("--target target --output_dir out --num_train_epochs 2 --learning_rate 0.01")
     job.model = peft.get_peft_model(job.model, peft.LoraConfig(task_type="SEQ_CLS"))
     trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting=job.weighting, finetuning=job.finetuning)
     trainer.train()
     inputs = job.tokenizer("the service was slow", return_tensors="pt")
-    checkpoint = backbones.load_classifier("out/checkpoint-26", job.tokenizer, False)
+    checkpoint = backbones.load_classifier(trainer.state.best_model_checkpoint, job.tokenizer, False)
     torch.testing.assert_close(checkpoint(**inputs).logits, job.model.eval()(**inputs).logits)
     found = job.finish(trainer, 0.0)
     assert served_loss("out") == pytest.approx(found["test_loss"], abs=1e-5)
