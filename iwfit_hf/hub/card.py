@@ -24,7 +24,7 @@ from ..finetuning.config import FineTuningConfig
 from ..finetuning.mean_pooling import reads_mean
 from ..utils.files import write_text
 from ..utils.messages import listing
-from ..utils.workarounds import replaced, tokenizer_of
+from ..utils.workarounds import replaced
 from ..weighting.config import WeightingConfig
 
 LogHistory = list[dict[str, Any]]
@@ -128,7 +128,7 @@ def _description(trainer: Trainer, model: PreTrainedModel, stages: Sequence[str]
     config = model.config
     sentences = []
     if results:
-        limit = tokenizer_of(trainer).model_max_length
+        limit = trainer.processing_class.model_max_length
         sentences.append(f"It predicts {problem_for(config).description}, from up to {limit:,} tokens of text.")
     if reads_mean(config):
         sentences.append("It reads a text by the mean of its tokens, which the last layer in its config computes.")

@@ -37,10 +37,10 @@ def _lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8").splitlines() if path.exists() else []
 
 
-def hide_private_files(folder: Path) -> None:
+def hide_private_files(folder: Path, patterns: Sequence[str] = _PRIVATE_PATTERNS) -> None:
     """Keep texts and histories out of git and of `hf upload`, which honours only the .gitignore at the root."""
     lines = _lines(folder / ".gitignore")
-    missing = [pattern for pattern in _PRIVATE_PATTERNS if pattern not in lines]
+    missing = [pattern for pattern in patterns if pattern not in lines]
     if missing:
         write_text(folder / ".gitignore", "\n".join([*lines, *missing, ""]))
 

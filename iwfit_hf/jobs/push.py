@@ -40,17 +40,17 @@ def open_repo(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTo
     uploader = _uploader(settings, folder, tokenizer)
     try:
         validate_repo_id(name)
-        hf_api().whoami(token=settings.hub_token)
-        repo = hf_api().create_repo(name, token=settings.hub_token, private=uploader.private, exist_ok=True).repo_id
+        hf_api().whoami()  # A command has put any --hub_token in the environment.
+        repo = hf_api().create_repo(name, private=uploader.private, exist_ok=True).repo_id
     except HFValidationError as error:
         raise InputError(f"{name!r} cannot name a repository. Choose one with --hub_model_id. {error}") from error
     except Exception as error:  # no token, a refused one, or no connection
         raise InputError(
             f"Pushing needs a login with write access to {name}: run `hf auth login`, or set HF_TOKEN. {error}"
         ) from error
-    if settings.hub_revision and not hf_api().revision_exists(repo, settings.hub_revision, token=settings.hub_token):
+    if settings.hub_revision and not hf_api().revision_exists(repo, settings.hub_revision):
         raise InputError(f"{repo} has no branch {settings.hub_revision}. Create it, or leave out --hub_revision.")
-    uploader.check(repo, settings.hub_token, settings.hub_revision)
+    uploader.check(repo, None, settings.hub_revision)
     return repo
 
 
@@ -71,7 +71,7 @@ def push_model(
     """Upload the model's files, and the results. Those are not in the folder yet if the job has still to finish."""
     repo = open_repo(settings, folder, tokenizer)
     uploader = model_uploader(settings, folder, model, tokenizer)
-    upload = partial(uploader.upload_folder, repo, token=settings.hub_token, revision=settings.hub_revision)
+    upload = partial(uploader.upload_folder, repo, token=None, revision=settings.hub_revision)
     set_model_name(folder, repo)
     try:
         # An adapter that was pushed during training would be loaded in place of the merged model.
@@ -84,7 +84,7 @@ def push_model(
             f"The upload to {repo} failed ({error}). Repeat the command, for a job with --resume_from_checkpoint true."
         ) from error
     (folder / UNFINISHED_UPLOAD).unlink(missing_ok=True)
-    print_upload_location(repo, settings.hub_token)
+    print_upload_location(repo, None)
 
 
 def require_useful(results: Mapping[str, Any], folder: Path) -> None:

@@ -27,7 +27,7 @@ MAX_CLASSES = 50
 MAX_MATRIX_CLASSES = 15
 GREY = "#7b8494"
 GREEN = "#1d8560"
-_CHART_STYLE = {
+_CHART_STYLE: dict = {
     "svg.fonttype": "none",  # Text stays text.
     "svg.hashsalt": "iwfit",  # The same run gives the same page.
     "text.parse_math": False,
