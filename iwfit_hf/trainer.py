@@ -148,7 +148,8 @@ class InstanceWeightedTrainer(PublishingTrainer):
         model = self._unwrapped_model
         reruns_layers = setup.uses_ddp and workarounds.has_reentrant_checkpointing(model.modules())
         fixed_passes = setup.is_sharded or reruns_layers
-        return skipping_padding(model, fixed_passes=fixed_passes, custom_loss=setup.has_custom_loss(training))
+        custom_loss = setup.has_custom_loss(training)
+        return skipping_padding(model, fixed_passes=fixed_passes, custom_loss=custom_loss, training=training)
 
     def _upper_layers(self) -> AbstractContextManager:
         if self._setup.is_sharded or not self._setup.can_change_passes:

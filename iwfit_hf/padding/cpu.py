@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from ..utils.workarounds import replaced, sparse_embedding_gradients
 
 # Below these sizes, converting a layer's inputs for oneDNN costs what its product gains.
-MIN_ONEDNN_WIDTH = 256
+MIN_ONEDNN_WIDTH = 128
+MIN_ONEDNN_WIDTH_IN_TRAINING = 256
 MIN_ONEDNN_TOKENS = 128
 MIN_KEPT_GRADIENT_SIZE = 2**20
 
@@ -25,13 +26,13 @@ def is_onednn_faster() -> bool:
 
 
 @contextmanager
-def using_onednn(modules: Iterable[nn.Module]) -> Iterator[None]:
+def using_onednn(modules: Iterable[nn.Module], min_width: int) -> Iterator[None]:
     """Within this context, the large dense layers among `modules` run through oneDNN, where that is faster."""
     with ExitStack() as stack:
         if is_onednn_faster() and torch.backends.mkldnn.enabled:
             for layer in modules:
                 is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
-                if is_plain and min(layer.in_features, layer.out_features) >= MIN_ONEDNN_WIDTH:
+                if is_plain and min(layer.in_features, layer.out_features) >= min_width:
                     stack.enter_context(replaced(layer, forward=partial(_linear, layer)))
         yield
 

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from ..utils.tensors import on_device
-from .cpu import MIN_ONEDNN_WIDTH
 
 # Below these shares of skipped positions, the copies cost about as much time or memory as they save.
 MIN_SKIPPED_SHARE_ON_CPU = 0.1
@@ -113,7 +112,7 @@ def may_pay(positions: int, hidden_size: int, device: torch.device) -> bool:
 
 
 def plan(
-    real: np.ndarray, hidden_size: int, device: torch.device, by_groups: bool, first_token_only: bool
+    real: np.ndarray, hidden_size: int, device: torch.device, by_groups: bool, first_token_only: bool, rounds_up: bool
 ) -> PackedBatch | None:
     """Return the packing for a mask in which each row has a real token, or None if the batch is best left whole."""
     batch_size, width = real.shape
@@ -134,7 +133,7 @@ def plan(
     slots = np.concatenate([group.ravel() for group in groups])
     rows, columns = np.divmod(slots, width)
     is_computed = np.full(len(slots), by_groups) | ((columns >= starts[rows]) & (columns < ends[rows]))
-    if on_cpu and hidden_size >= MIN_ONEDNN_WIDTH:
+    if on_cpu and rounds_up:
         is_computed[_padding_that_rounds_up(is_computed)] = True
     positions = slots[is_computed]
 

@@ -14,8 +14,8 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import warn
+from . import cpu
 from .attention import BatchPlan, current_plan, grouping_rows, packing_dropout, packing_layers
-from .cpu import using_onednn
 from .eligibility import (
     ARCHITECTURES,
     HOW_TO_DECLARE,
@@ -44,7 +44,9 @@ _warned_reasons: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
 
 
 @contextmanager
-def skipping_padding(model: nn.Module, *, fixed_passes: bool = False, custom_loss: bool = False) -> Iterator[None]:
+def skipping_padding(
+    model: nn.Module, *, fixed_passes: bool = False, custom_loss: bool = False, training: bool = False
+) -> Iterator[None]:
     """Within this context, `model` skips padding wherever that leaves the results at real tokens unchanged.
 
     Where it might not, batches run whole, and one warning says why. Stay inside until the backward pass is over, since
@@ -55,14 +57,16 @@ def skipping_padding(model: nn.Module, *, fixed_passes: bool = False, custom_los
         fixed_passes: Whether each layer must run once for a batch, as when sharded, or under DDP with reentrant
             checkpointing.
         custom_loss: Whether a loss is computed from the logits outside the model, where it may read those of padding.
+        training: Whether there will be a backward pass. It changes only the speed.
     """
     with ExitStack() as installed:
         if not getattr(model, "skips_padding", False) and all(skipper.model is not model for skipper in _skippers):
-            _install(installed, model, fixed_passes, custom_loss)
+            _install(installed, model, fixed_passes, custom_loss, training)
         yield
 
 
-def _install(installed: ExitStack, model: nn.Module, fixed_passes: bool, custom_loss: bool) -> None:
+def _install(installed: ExitStack, model: nn.Module, fixed_passes: bool, custom_loss: bool, training: bool) -> None:
+    min_width = cpu.MIN_ONEDNN_WIDTH_IN_TRAINING if training else cpu.MIN_ONEDNN_WIDTH
     modules = list(model.modules())
     try:
         backbones = find_backbones(modules, fixed_passes)
@@ -74,9 +78,10 @@ def _install(installed: ExitStack, model: nn.Module, fixed_passes: bool, custom_
     for backbone in backbones:
         if all(skipper.backbone is not backbone for skipper in _skippers):
             first_token_only = not fixed_passes and reads_first_token_alone(model, backbone, head)
-            installed.enter_context(PaddingSkipper(model, backbone, head, first_token_only).installed())
+            rounds_up = backbone.config.hidden_size >= min_width
+            installed.enter_context(PaddingSkipper(model, backbone, head, first_token_only, rounds_up).installed())
     if not fixed_passes and not custom_loss:  # which might take a second derivative
-        installed.enter_context(using_onednn(modules))
+        installed.enter_context(cpu.using_onednn(modules, min_width))
 
 
 @dataclass
@@ -105,15 +110,18 @@ def packed_logits() -> Iterator[PackedLogits]:
             skipper.packed_logits = before
 
 
+@dataclass(eq=False)
 class PaddingSkipper:
     """The hooks on a model and on one of its backbones."""
 
-    def __init__(self, model: nn.Module, backbone: PreTrainedModel, head: Head, first_token_only: bool) -> None:
-        self.first_token_only = first_token_only
-        self.model = model
-        self.backbone = backbone
-        self.head = head
-        self.architecture = ARCHITECTURES[backbone.config.model_type]
+    model: nn.Module
+    backbone: PreTrainedModel
+    head: Head
+    first_token_only: bool  # whether the last layer computes each row's first token alone
+    rounds_up: bool  # whether a few tokens of padding are kept, to make the number of tokens a round one
+
+    def __post_init__(self) -> None:
+        self.architecture = ARCHITECTURES[self.backbone.config.model_type]
         self.packed_logits: PackedLogits | None = None
         # The inputs of the model's present call. Without them, the backbone was called by something that is no head.
         self._model_inputs: Mapping[str, object] | None = None
@@ -233,7 +241,12 @@ class PaddingSkipper:
             _warn_once(self.model, self._why_padding_is_needed(), torch.from_numpy(real_on_host))
         else:
             packing = plan(
-                real_on_host, config.hidden_size, mask.device, self.architecture.by_groups, self.first_token_only
+                real_on_host,
+                config.hidden_size,
+                mask.device,
+                self.architecture.by_groups,
+                self.first_token_only,
+                self.rounds_up,
             )
         return BatchPlan(has_padding=not real_on_host.all(), packing=packing)
 

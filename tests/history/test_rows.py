@@ -112,7 +112,7 @@ def test_a_stream_without_ids_takes_rules_without_history(tmp_path):
 def test_rows_are_read_and_told_the_epoch_as_by_stock(tmp_path):
     ours = Indexed(rows())
     stock = Indexed(rows())
-    fit(tmp_path, data=ours)
+    fit(tmp_path, data=ours, weighting="soft_mixing")  # choosing a default would read one row
     fit(tmp_path, data=stock, cls=Trainer)
     assert (ours.reads, ours.epochs) == (stock.reads, stock.epochs)
 

@@ -121,11 +121,11 @@ def share_of_work(model, batch, **options):
 def planning_for_an_accelerator(active=True):
     """Meanwhile, batches on the CPU are packed as a very wide model's would be on a GPU."""
 
-    def plan(real, hidden_size, device, by_groups, first_token_only):
+    def plan(real, hidden_size, device, by_groups, *options):
         if by_groups or not active:
-            return planning.plan(real, hidden_size, device, by_groups, first_token_only)
+            return planning.plan(real, hidden_size, device, by_groups, *options)
         with mock.patch.object(planning, "PackedBatch", lambda *args: PackedBatch(*args[:-1], device)):
-            return planning.plan(real, 100_000, torch.device("cuda"), by_groups, first_token_only)
+            return planning.plan(real, 100_000, torch.device("cuda"), by_groups, *options)
 
     with mock.patch.object(skipping, "plan", plan):
         yield

@@ -69,8 +69,7 @@ def test_onednn_on_a_round_number_of_tokens(model_type, task, trained, monkeypat
     """Llama's layers have no bias. With `trained`, the weights are frozen."""
     monkeypatch.setattr(cpu, "is_onednn_faster", lambda: True)
     monkeypatch.setattr(cpu, "MIN_ONEDNN_TOKENS", 32)
-    for module in (cpu, planning):
-        monkeypatch.setattr(module, "MIN_ONEDNN_WIDTH", 16)
+    monkeypatch.setattr(cpu, "MIN_ONEDNN_WIDTH", 16)
     monkeypatch.setattr(planning, "group_rows", lambda lengths, *_: [(-lengths).argsort()])
     converted = []
     to_mkldnn = torch.Tensor.to_mkldnn
