@@ -24,6 +24,7 @@ import datasets
 import torch
 import transformers
 
+from ..hub.upload import hide_private_files
 from ..jobs.folder import lock
 from ..utils.messages import InputError, duration, is_user_error, listing, say, warn
 from . import running, storage
@@ -186,6 +187,8 @@ class Comparison:
         self.plan = plan
         self.pending = {name: run for name, run in plan.runs.items() if not self._run_path(run).exists()}
         self._shown_warnings: set[str] = set()
+        for name, run in self.pending.items():
+            plan.release.require_comparable(name, run.settings)
 
     def _run_path(self, run: PlannedRun) -> Path:
         return storage.run_path(self.plan.folder, run.name)
@@ -313,6 +316,7 @@ def compare(plan: Plan) -> None:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise InputError("`iwfit compare` starts its own processes. Run it without accelerate launch or torchrun.")
     with lock(plan.folder, "_work/job.lock"):
+        hide_private_files(plan.folder, ["_work/", "_pretrained/"])  # They quote texts, and list their words.
         comparison = Comparison(plan)
         done = len(plan.runs) - len(comparison.pending)
         if done:

@@ -191,10 +191,6 @@ class PlannedRun:
     pretrained_name: str | None  # the folder in `_pretrained/` that it starts from
     description: Description  # of its settings, and of its files as they were when the command began
 
-    @property
-    def rule(self) -> str:
-        return self.method if self.method in RULES else "uniform"
-
 
 def _check_run_settings(settings: Settings) -> None:
     args = training_arguments(settings.with_flags(report_to="none"))
@@ -235,8 +231,6 @@ class Plan:
     """
 
     def __init__(self, comparison: ComparisonSettings, flags: Flags, method_flags: Mapping[str, Flags]) -> None:
-        if flags.get("folds"):
-            raise InputError("A comparison scores every run on the same held-out rows. Leave out --folds.")
         self.comparison = comparison
         self.flags = {**_PRESET_FLAGS[comparison.preset], **flags} if comparison.preset else flags
         self.folder = _output_folder(flags)
@@ -318,11 +312,12 @@ class Plan:
             flags["test_every_epoch"] = True
         settings = self.release.settings({**flags, **method_flags})
         _check_run_settings(settings)
-        description = describe(settings, self._file_digests)
         pretrained_name = None
         if has_source and method not in ("tgt_only", "all"):
             pretrained_name = _digest(_pretraining_flags(self._hashed_flags(pretraining)))
         suffix = _digest(self._hashed_flags(settings), pretrained_name)
+        settings = self.release.with_rule(settings, method if method in RULES else "uniform")
+        description = describe(settings, self._file_digests)
         run = PlannedRun(f"{method}-{suffix}", method, None, settings, pretraining, pretrained_name, description)
         if method == "src_only":
             return [run] * len(seeds)

@@ -23,9 +23,11 @@ from ..data.options import require_column
 from ..data.repeats import column_values
 from ..data.splits import CLUSTER, with_column
 from ..evaluation.passes import predict_with_trainer
-from ..evaluation.problems import output_names, problem_for
+from ..evaluation.problems import RARE_CLASS_RATIO, output_names, problem_for
+from ..finetuning.layer_groups import frozen
 from ..jobs import transfer
 from ..jobs.arguments import choose_metric, training_arguments
+from ..jobs.default_model import uses_recipe
 from ..jobs.description import content_digest, describe, file_digests
 from ..jobs.encoding import all_texts, encode
 from ..jobs.flags import Flags, RunSettings
@@ -40,10 +42,10 @@ from . import storage
 from .planning import PlannedRun
 
 FREQUENT_WORD_COUNT = 1000
-RARE_CLASS_RATIO = 5  # a class is rare if the largest has this many times its training rows
 _SETUP_SECONDS = 2.0
 _SECONDS_TO_READ_A_ROW = 3e-4
 _PRETRAINING_RECORD = "comparison_stage.json"
+_SCHEDULE_FLAGS = ["learning_rate", "warmup_steps", "num_train_epochs", "early_stopping_patience"]
 _NO_SOURCE = {"source": None, "label_map": None}
 
 
@@ -57,11 +59,6 @@ def flipped(labels: np.ndarray, classes: int, share: float, kind: str, rng: np.r
     else:
         result[rows] = old + np.select([old == 0, old == classes - 1], [1, -1], rng.choice([-1, 1], len(rows)))
     return result
-
-
-def flip_labels(split: datasets.Dataset, share: float, kind: str, rng: np.random.Generator) -> datasets.Dataset:
-    labels = flipped(column_values(split, "label"), split.features["label"].num_classes, share, kind, rng)
-    return with_column(split, "label", labels)
 
 
 def _words(text: str) -> list[str]:
@@ -249,7 +246,7 @@ def measure(run: PlannedRun, settings: Settings, work_dir: Path) -> Measurement:
         for flag, data in [("--problem_type", target), ("--source_problem_type", source)]:
             if data and data.problem != SINGLE_LABEL:
                 raise InputError(
-                    f"A comparison needs single-label data, and this is read as {PROBLEM_DESCRIPTIONS[data.problem]}. "
+                    f"A comparison needs one class a row, and this data has {PROBLEM_DESCRIPTIONS[data.problem]}. "
                     f"Pass {flag} {SINGLE_LABEL}, or compare two models by iwfit evaluate."
                 )
         if settings.job.by:  # A wrong column should stop the command before any run.
@@ -271,10 +268,12 @@ def measure(run: PlannedRun, settings: Settings, work_dir: Path) -> Measurement:
             optimizer.zero_grad()
         loss.item()  # waits for the device
 
+    with frozen(model, decided.finetuning.freeze):
+        train_seconds = _median_seconds(lambda: step(training=True)) / batch_size
     return Measurement(
         rows={**target.splits.num_rows, "source": len(source.splits["train"]) if source else 0},
         defaults=_decided_flags(settings, decided),
-        train_seconds=_median_seconds(lambda: step(training=True)) / batch_size,
+        train_seconds=train_seconds,
         score_seconds=_median_seconds(lambda: step(training=False)) / batch_size,
     )
 
@@ -303,7 +302,10 @@ def _apply_run_settings(target: Target, job: RunSettings, seed: int) -> Target:
     if job.flip_labels:
         rng = np.random.default_rng(seed)
         for name in ("train", "validation"):
-            splits[name] = flip_labels(splits[name], job.flip_labels, job.flip_to, rng)
+            labels = flipped(
+                column_values(splits[name], "label"), len(target.labels), job.flip_labels, job.flip_to, rng
+            )
+            splits[name] = with_column(splits[name], "label", labels)
     splits["test"] = splits[_scored_split(job)]
     return replace(target, splits=splits)
 
@@ -359,7 +361,7 @@ def _train_and_score(
 def run_method(run: PlannedRun, work_dir: Path, pretrained: Path | None, path: Path) -> None:
     """Train and score one run, and write its results to `path`."""
     record: storage.JsonObject = {"method": run.method, "seed": run.seed}
-    settings = run.settings.with_flags(rule=run.rule, seed=run.seed or 0)
+    settings = run.settings.with_flags(seed=run.seed or 0)
     source_words = None
     if pretrained:
         settings = settings.with_flags(
@@ -373,10 +375,10 @@ def run_method(run: PlannedRun, work_dir: Path, pretrained: Path | None, path: P
         settings = settings.with_flags(**_NO_SOURCE)
     if run.method == "src_only":
         settings = settings.with_flags(dataloader_drop_last=False)
+    if run.method == "stock" and uses_recipe(settings):  # Its rate and schedule suit frozen layers and a fitted head.
+        settings = settings.with_flags(**{name: settings.flags[name] for name in _SCHEDULE_FLAGS})
     record["versions"] = {name: version(name) for name in ("torch", "transformers")}
     with _prepared(run, settings, work_dir, save_strategy="no", load_best_model_at_end=False) as (prepared, args):
-        record["settings"] = (
-            run.description.settings | _decided_flags(settings, prepared.settings) | {"rule": run.rule}
-        )
+        record["settings"] = run.description.settings | _decided_flags(settings, prepared.settings)
         record |= _train_and_score(run.method, prepared, args, source_words)
     storage.write(path, record)

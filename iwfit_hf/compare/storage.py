@@ -1,6 +1,7 @@
 """A comparison's files, which are versioned JSON. Nothing else in `compare` knows what earlier releases stored."""
 
 import base64
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ..jobs.migrations import ADDED_BY_VERSION_3, IN_NAMES_OF_VERSION_1, earlier
 from ..jobs.settings import Settings
 from ..jobs.transfer import transfer_settings
 from ..utils.files import read_versioned, versioned_json, write_text
-from ..utils.messages import say
+from ..utils.messages import InputError, say
 
 FORMAT_VERSION = 3
 PLAN = "plan.json"
@@ -61,6 +62,23 @@ class Release:
         # A `source` of None chose the LSTM, and no default depended on the data.
         settings = transfer_settings(flags, earlier_defaults(self._version, flags), RunSettings)
         return settings.with_flags(**settings.flags)
+
+    def with_rule(self, settings: Settings, rule: str) -> Settings:
+        if self._version < 3 and rule == "noise_robust" and "keep_class_shares" not in settings.given:
+            settings = settings.with_flags(keep_class_shares=None)  # Unlike the other rules, it always kept them.
+        return settings.with_flags(rule=rule)
+
+    def require_comparable(self, name: str, settings: Settings) -> None:
+        """Refuse a new seed for a method that worked otherwise in the release that ran its other seeds."""
+        weighting = settings.weighting
+        may_use_trust = weighting.rule == "noise_robust" and settings.flags["fit_head_first"]
+        if self._version < 3 and (weighting.group_column or weighting.weights_from or may_use_trust):
+            seeds = (self._plan_path.parent / "runs").glob(re.sub(r"-seed\d+-", "-seed*-", name) + ".json")
+            if any("same_cluster" not in read(path) for path in seeds):
+                raise InputError(
+                    f"{name} would be weighted otherwise than its finished seeds, which an earlier release ran. Ask "
+                    "for those seeds only, or start again in another --output_dir."
+                )
 
     def naming_flags(self, settings: Settings, digests: Callable[[Path, str], dict[str, str]]) -> Flags:
         """Return what a run's name is made from: the flags that affect its result and differ from their defaults."""

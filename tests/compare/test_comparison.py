@@ -239,10 +239,22 @@ def test_a_default_that_is_passed_names_another_run_where_the_recipe_would_repla
 
 def test_a_target_alone_is_compared_with_the_default_jobs_model_and_rule():
     runs = Plan(*parse_comparison(["--target", "target", "--use_cpu"])).runs.values()
-    assert {(run.settings.job.model_name_or_path, run.rule) for run in runs} == {
+    assert {(run.settings.job.model_name_or_path, run.settings.weighting.rule) for run in runs} == {
         ("auto", "uniform"),
         ("auto", "noise_robust"),
     }
+
+
+def test_a_method_that_has_changed_gets_no_new_seeds_in_an_earlier_releases_folder():
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/v3/comparison", "out")
+    line = f"{ALONE} --use_cpu --output_dir out --methods noise_robust uniform+group_column=shop --seeds 2"
+    plan = Plan(*parse_comparison(line.split()))
+    runs = list(plan.runs.values())[2:]
+    assert [run.settings.weighting.keep_class_shares for run in runs] == [None, None, False, False]
+    assert len(command.Comparison(plan).pending) == 6
+    shutil.copy(next(Path("out/runs").iterdir()), storage.run_path(Path("out"), runs[2].name))
+    with pytest.raises(ValueError, match="uniform-seed1.* weighted otherwise than its finished seeds"):
+        command.Comparison(plan)
 
 
 def test_copies_among_the_scored_rows_are_recorded():
@@ -270,7 +282,8 @@ def test_a_failed_run_costs_no_other():
 def test_a_dry_run_trains_nothing(capsys):
     main(["compare", *f"{BOTH} --dry_run --output_dir out --jobs 1".split()])
     assert "Runs to do: 10, and pre-trainings: 1" in capsys.readouterr().out
-    assert [path.name for path in Path("out").iterdir()] == ["_work"]
+    assert {path.name for path in Path("out").iterdir()} == {"_work", ".gitignore"}
+    assert {"_work/", "_pretrained/"} <= set(Path("out/.gitignore").read_text().split())
 
 
 @pytest.mark.parametrize(
