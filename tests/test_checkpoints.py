@@ -102,6 +102,22 @@ def test_lora_on_renamed_weights(averaged, tmp_path):
     )
 
 
+ADAPTERS = {
+    "dora": lambda: peft.LoraConfig(task_type="SEQ_CLS", use_dora=True, bias="all", trainable_token_indices=[1, 2]),
+    "saved_modules": lambda: peft.LoraConfig(task_type="SEQ_CLS", modules_to_save=["word_embeddings", "pooler"]),
+    "ia3": lambda: peft.IA3Config(task_type="SEQ_CLS"),
+    "prompt": lambda: peft.PromptTuningConfig(task_type="SEQ_CLS", num_virtual_tokens=2),
+}
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_other_adapters_resume_and_load_their_best_epoch(name, tmp_path):
+    options = EACH_EPOCH | {"load_best_model_at_end": True, "learning_rate": 0.05}
+    whole = fit(tmp_path, peft.get_peft_model(bert(), ADAPTERS[name]()), **options)
+    resumed = peft.get_peft_model(bert(), ADAPTERS[name]())
+    assert_same_run(fit(tmp_path / "again", resumed, resume=str(tmp_path / "checkpoint-3"), **options), whole)
+
+
 def test_a_trained_weight_that_peft_does_not_save_is_refused(tmp_path):
     def model():
         adapted = lora(bert)

@@ -166,7 +166,8 @@ def _attend(
         queries, keys, values = (_by_group(states.transpose(1, 2), packing) for states in (query, key, value))
     else:  # the keys and values that the layer has passed are only those of the first tokens
         queries = list(query.transpose(0, 2).split([group.rows for group in packing.groups]))
-        projections = map(module.get_submodule, ARCHITECTURES[module.config.model_type].key_and_value)
+        architecture = ARCHITECTURES[vars(module)["config"].model_type]
+        projections = map(module.get_submodule, architecture.key_and_value or ())
         head_size = query.shape[-1]
         keys, values = (_by_group(project(context).unflatten(2, (-1, head_size)), packing) for project in projections)
 

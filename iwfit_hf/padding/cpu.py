@@ -31,8 +31,7 @@ def using_onednn(modules: Iterable[nn.Module], min_width: int) -> Iterator[None]
     with ExitStack() as stack:
         if is_onednn_faster() and torch.backends.mkldnn.enabled:
             for layer in modules:
-                is_plain = type(layer) is nn.Linear and "forward" not in vars(layer)
-                if is_plain and min(layer.in_features, layer.out_features) >= min_width:
+                if type(layer) is nn.Linear and "forward" not in vars(layer) and min(layer.weight.shape) >= min_width:
                     stack.enter_context(replaced(layer, forward=partial(_linear, layer)))
         yield
 
