@@ -1,11 +1,12 @@
 import json
 import shlex
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from iwfit_hf import TransferJob
+from iwfit_hf import TransferJob, apply_corrections, load_text_dataset
 from iwfit_hf.cli import main
 
 from tests.commands import run, snapshot
@@ -20,6 +21,14 @@ def rows_of(line, out):
     return pd.read_csv(f"{out}/_iwfit/report.csv", dtype={"correction": str})
 
 
+@pytest.fixture(scope="module")
+def first_round(sample, tmp_path_factory):
+    """A job with its report, on a sample of the rows that each test has as source.csv."""
+    folder = tmp_path_factory.mktemp("first_round")
+    sample[0].to_csv(folder / "source.csv", index=False)
+    return folder / "out", rows_of(f"{folder}/source.csv --max_train_samples 150", str(folder / "out"))
+
+
 def corrections(*rows, path="c.csv"):
     pd.DataFrame(rows, columns=["source_file", "source_row", "text", "correction"]).to_csv(path, index=False)
 
@@ -30,9 +39,9 @@ def read(line):
 
 
 @pytest.mark.parametrize("form", ["csv", "excel_csv", "xlsx", "parquet"])
-def test_an_edited_report_is_applied_and_every_row_keeps_its_split(form):
+def test_an_edited_report_is_applied_and_every_row_keeps_its_split(form, first_round):
     line, data = "source.csv --max_train_samples 150", Path("source.csv").read_bytes()
-    before = rows_of(line, "before")
+    before = first_round[1].copy()
     before.loc[::7, "correction"], before.loc[1::7, "correction"] = " Positive", "(Drop)"
     before.loc[2::7, "correction"] = "(keep)"
     edited, name = before.sample(frac=1, random_state=0), f"edited.{form.rpartition('_')[2]}"
@@ -95,7 +104,7 @@ def test_long_texts_formulas_and_folders_of_texts():
 
 def test_a_resume_needs_the_same_corrections(sample):
     corrections(["train.csv", 2, sample[1].text[0], "(drop)"])
-    run(f"{TRAIN} target --corrections c.csv")
+    run(f"{TRAIN} target --corrections c.csv --save_total_limit 1")
     Path("out/all_results.json").unlink()
     corrections(["train.csv", 2, sample[1].text[0], "(keep)"])
     with pytest.raises(SystemExit, match="not the job .* --corrections was"):
@@ -103,11 +112,12 @@ def test_a_resume_needs_the_same_corrections(sample):
 
 
 @pytest.mark.parametrize("saved", [{}, {"sep": ";"}, {"encoding": "utf-16"}, None])
-def test_a_table_that_holds_corrections_is_never_overwritten(saved):
-    table, kind = rows_of("target", "out"), "parquet" if saved is None else "csv"
+def test_a_table_that_holds_corrections_is_never_overwritten(saved, first_round):
+    shutil.copytree(first_round[0], "out")
+    table, kind = first_round[1].copy(), "parquet" if saved is None else "csv"
     main(["report", "out"])
     assert not list(Path("out/_iwfit").glob("report-*"))
-    table.loc[250, "correction"], path = "neutral", Path(f"out/_iwfit/report.{kind}")
+    table.loc[50, "correction"], path = "neutral", Path(f"out/_iwfit/report.{kind}")
     table.to_parquet(path) if saved is None else table.to_csv(path, index=False, **saved)
     before = snapshot("out")[path]
     with pytest.warns(UserWarning, match=f"so it is kept. The new table is report-2.{kind}"):
@@ -195,7 +205,8 @@ def test_whatever_we_write_we_read():
     header = report.partition(b"\n")[0].split(b",")
     assert header[header.index(b'"correction"') - 1] == b'"likely_wrong"'
     Path("c.csv").write_bytes(report.replace(b",false,,", b",false,b,").replace(b",true,,", b",true,b,"))
-    assert list(labels_by_row("d.jsonl --corrections c.csv").values()) == ["b"] * len(rows)
+    corrected = apply_corrections(load_text_dataset("d.jsonl")["train"], "c.csv")
+    assert corrected.features["label"].int2str(corrected["label"][:]) == ["b"] * len(rows)
 
 
 def test_a_column_names_each_rows_split(sample):
