@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import fmean
 
 from iwfit_hf.cli import main
-from iwfit_hf.compare import tables
 
 from common import grid
 from kept_runs import keep, summary
@@ -44,15 +43,6 @@ def overview_table() -> str:
         rows.append([f"here, {epoch} epoch", *gains, str(verdicts.count("better")), str(verdicts.count("worse"))])
     rows.append(["the paper", *spread([published_gain(setting) for setting in settings()]), "", ""])
     return grid(["results", "mean gain", "range", "ahead in", "measurably better in", "measurably worse in"], rows)
-
-
-def settings_table() -> str:
-    rows = []
-    for setting in settings():
-        uniform, soft_mixing = (setting["methods"][method]["best"] for method in ("uniform", "soft_mixing"))
-        gains = [tables.difference(soft_mixing), f"{published_gain(setting):+.2f}"]
-        rows.append([setting["title"].replace("yelp-", ""), tables.accuracy(uniform), *gains])
-    return grid(["setting", "`uniform`", "gain", "the paper's gain"], rows)
 
 
 if __name__ == "__main__":
