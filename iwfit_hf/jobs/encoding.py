@@ -69,8 +69,8 @@ def encode(data: Labelled, name: str, model: PreTrainedModel, tokenizer: PreTrai
         for key, column in data.weighting_columns.items()
         if name in ("train", "validation") and column in split.column_names
     }
-    if name == "train":  # for the loss history, and for the trust in rows that a review has confirmed
-        carried |= {column: column for column in ("id", REVIEWED) if column in split.column_names} | carried
+    if name == "train" and REVIEWED in split.column_names:  # such rows keep their full trust
+        carried[REVIEWED] = REVIEWED
     problem = problem_for(model.config)
     class_ids = [model.config.label2id.get(label) for label in data.labels]
     columns = {"text", "text_pair", "label", *carried.values()}.intersection(split.column_names)

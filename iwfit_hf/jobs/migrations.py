@@ -49,7 +49,7 @@ def migrate_job_record(record: dict[str, Any], command: str) -> dict[str, Any]:
         train_defaults = {"model_name_or_path": "lstm", "rule": "soft_mixing"} if command == "train" else {}
         settings = _LEFT_OUT_BY_VERSION_1 | train_defaults | settings
     if "split_version" not in settings:
-        settings = ADDED_BY_VERSION_3 | settings
+        settings = ADDED_BY_VERSION_3 | {"keep_class_shares": None} | settings  # which the checkpoint's history knows
     return record | {"settings": settings, "given": given}
 
 

@@ -118,6 +118,8 @@ def _resolve_weighting(config: WeightingConfig, train: datasets.Dataset) -> tupl
         matches = [name for name in train.column_names if normalize_name(name) == normalize_name(config.id_column)]
         columns[config.id_column] = matches[0] if matches else config.id_column
         read_id_column(train, columns[config.id_column])  # raises if they are missing or repeat
+    else:
+        columns |= [("id", name) for name in train.column_names if normalize_name(name) == "id"][:1]
     config = replace(config, class_weights=_by_label(config.class_weights, label_names(train)))
     if config.group_column:
         column = require_column(train.column_names, config.group_column, "--group_column")
@@ -126,7 +128,7 @@ def _resolve_weighting(config: WeightingConfig, train: datasets.Dataset) -> tupl
         columns[column] = column
     if config.weights_from is not None:
         history = open_history(config.weights_from)
-        if history.table.ids is None or not config.id_column:
+        if history.table.ids is None:
             require_same_length(history, len(train))
     return config, columns
 

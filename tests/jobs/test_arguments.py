@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import trainer_pt_utils
 
-from iwfit_hf import InstanceWeightedTrainer, LossHistory
+from iwfit_hf import InstanceWeightedTrainer, LossHistory, report_table
 from iwfit_hf.cli import main
 from iwfit_hf.jobs import stages
 
@@ -156,3 +156,12 @@ def test_a_backbone_that_lacks_weights_or_a_vocabulary_is_refused():
         path.unlink()
     with pytest.raises(SystemExit, match="backbone has no vocabulary"):
         run(f"train --model_name_or_path backbone {SMALL}", "other")
+
+
+def test_the_history_and_the_report_have_the_files_own_ids_however_their_column_is_spelt():
+    rows = pd.read_csv("source.csv").assign(ID=lambda rows: [f"key{number * 7}" for number in rows.index])
+    rows.to_csv("rows.csv", index=False)
+    run(f"{QUICK} --target rows.csv")
+    table = report_table("out")
+    assert list(table.text) == list(rows.set_index("ID").text[table.id]) and table.split.nunique() == 3
+    assert set(LossHistory.load("out").to_pandas().index) == set(table.id[table.split == "train"])
