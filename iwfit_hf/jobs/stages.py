@@ -85,6 +85,7 @@ def delete_checkpoints(args: TrainingArguments) -> None:
 def save_stage(trainer: Trainer, metrics: dict[str, Any]) -> None:
     """Save a finished stage as a model folder that a later run can start from."""
     trainer.save_model()
+    trainer.accelerator.wait_for_everyone()  # Another process may still be loading the best checkpoint.
     delete_checkpoints(trainer.args)
     if trainer.args.should_save:
         folder = Path(trainer.args.output_dir)
