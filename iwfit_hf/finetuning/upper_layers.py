@@ -15,7 +15,7 @@ from ..padding.planning import group_rows
 from ..utils.messages import InputError, listing
 from ..utils.workarounds import replaced
 from .config import FineTuningConfig
-from .mean_pooling import POOLERS
+from .mean_pooling import POOLERS, can_read_mean
 
 MAX_STORED_BYTES = 2**30  # the states of further rows are computed anew each time
 # With any of these, a call needs more of the lower layers than their last states, or they depend on more than tokens.
@@ -68,13 +68,13 @@ def upper_layers(model: nn.Module, finetuning: FineTuningConfig) -> Iterator[Non
 
     Entering again from inside changes nothing. The model must not be sharded, replicated by DataParallel or compiled.
     """
-    model = unwrap_peft_model(model)
-    is_supported = getattr(getattr(model, "config", None), "model_type", None) in POOLERS
+    inner: PreTrainedModel = unwrap_peft_model(model)
+    is_supported = isinstance(inner, PreTrainedModel) and can_read_mean(inner.config)
     if finetuning.bf16_steps and not is_supported:
         raise InputError(f"bf16_steps is for the model types {listing(POOLERS)}. Use the argument bf16 instead.")
     with ExitStack() as stack:
-        if is_supported and not model.config.is_decoder:
-            backbone = model.base_model
+        if is_supported:
+            backbone = inner.base_model
             if finetuning.bf16_steps and "forward" not in vars(backbone.encoder):
                 forward = partial(_training_in_bf16, backbone.encoder, backbone.encoder.forward)
                 stack.enter_context(replaced(backbone.encoder, forward=forward))

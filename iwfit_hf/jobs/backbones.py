@@ -100,7 +100,7 @@ def _merged_adapter(name: str | Path, trust_remote_code: bool) -> PreTrainedMode
     names = LossHistory.load(name).notes.labels if Path(name, PRIVATE_FOLDER).exists() else None
     if names:
         labels["id2label"] = dict(enumerate(names))
-    options = labels | {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
+    options: dict[str, Any] = labels | {"dtype": torch.float32, "trust_remote_code": trust_remote_code}
     record = Path(name).resolve().parent / PRIVATE_FOLDER / "job.json"
     if record.exists() and json.loads(record.read_bytes())["settings"].get("encoder_pooling") == "mean":
         # The adapter in a job's checkpoint names the encoder as it was before the job added the mean's layer.

@@ -125,7 +125,7 @@ def test_lora_on_the_default_encoder_saves_the_model_and_the_checkpoint_that_wer
         ("--per_device_train_batch_size 100", {"num_train_epochs": 25, "per_device_train_batch_size": 100}),
         ("--freeze 0 --learning_rate 0.5 --rule loss", {"freeze": "0", "learning_rate": 0.5, "rule": "loss"}),
         ("--bf16 false", {"bf16_steps": False, "freeze": 1}),
-        ("--no_fit_head_first", {"rule": None, "fit_head_first": False}),
+        ("--no_fit_head_first", {"rule": "soft_mixing", "fit_head_first": False}),
         ("--slanted_triangular", {"warmup_steps": 0}),
         ("--encoder_pooling first", {"freeze": None, "learning_rate": 5e-5}),
         ("--model_name_or_path english", {"freeze": None, "learning_rate": 5e-5, "encoder_pooling": "mean"}),
