@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 INVERSE_PENALTY = 10.0  # scikit-learn's C, for centred features with a mean squared norm of 1
+MIN_ROWS_PER_CLASS = 20  # with fewer, a new layer is penalized as if it had this many, or it would underfit
 MAX_ITERATIONS = 100
 NUM_FOLDS = 5
 FOLD_ITERATIONS = 15
@@ -65,7 +66,9 @@ def _zero_head(data: HeadData, num_outputs: int) -> Head:
 
 
 @torch.enable_grad()
-def _minimize(data: HeadData, row_losses: RowLosses, start: Head, iterations: int = MAX_ITERATIONS) -> Head:
+def _minimize(
+    data: HeadData, row_losses: RowLosses, start: Head, iterations: int = MAX_ITERATIONS, min_rows: int = 0
+) -> Head:
     """Return the layer that minimizes the weighted loss, plus a penalty on its weight's distance from `start`."""
     shares = data.weights / data.weights.sum()
     mean = shares @ data.features if data.has_bias else torch.zeros(data.features.shape[1])
@@ -74,7 +77,7 @@ def _minimize(data: HeadData, row_losses: RowLosses, start: Head, iterations: in
     squares = shares @ data.features.square()
     squares = squares.clamp(min=squares.mean())  # a feature near 0 has no noise, but training soon moves it
     noise = (squares * data.dropout / (1 - data.dropout)).sqrt()
-    penalty = 0.5 / INVERSE_PENALTY / len(shares)
+    penalty = 0.5 / INVERSE_PENALTY / max(len(shares), min_rows)
 
     # L-BFGS needs far fewer steps in coordinates where the loss curves about equally in all directions.
     curvature = 0.25 / len(start.bias)
@@ -105,7 +108,7 @@ def _minimize(data: HeadData, row_losses: RowLosses, start: Head, iterations: in
     return Head(fitted, start.bias + shift.detach() / curvature**0.5 - (fitted - start.weight) @ mean)
 
 
-def _fit_classes(data: HeadData, start: Head, iterations: int = MAX_ITERATIONS) -> Head:
+def _fit_classes(data: HeadData, start: Head, iterations: int = MAX_ITERATIONS, min_rows: int = 0) -> Head:
     """Fit a multinomial logistic regression over the classes that have rows. The others keep `start`'s outputs."""
     classes, labels = data.labels.unique(return_inverse=True)
     offsets = 0.0 if data.logit_offsets is None else data.logit_offsets[:, classes]
@@ -117,7 +120,7 @@ def _fit_classes(data: HeadData, start: Head, iterations: int = MAX_ITERATIONS) 
             logits = logits + margin_variances[labels] / 2
         return F.cross_entropy(logits + offsets, labels, reduction="none")
 
-    fitted = _minimize(data, row_losses, Head(start.weight[classes], start.bias[classes]), iterations)
+    fitted = _minimize(data, row_losses, Head(start.weight[classes], start.bias[classes]), iterations, min_rows)
     return Head(start.weight.index_copy(0, classes, fitted.weight), start.bias.index_copy(0, classes, fitted.bias))
 
 
@@ -141,7 +144,7 @@ def fit_single_label(data: HeadData, current: Head) -> Head:
     """
     is_absent = data.labels.bincount(minlength=len(current.bias)) == 0
     if not is_absent.any():
-        head = _fit_classes(data, _zero_head(data, len(current.bias)))
+        head = _fit_classes(data, _zero_head(data, len(current.bias)), min_rows=MIN_ROWS_PER_CLASS * len(current.bias))
         return head if _beats_a_guess(data, head) else current
     head = _fit_classes(data, current)
     logits = head.logits(data.features)

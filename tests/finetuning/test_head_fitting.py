@@ -78,8 +78,9 @@ def test_single_labels_with_fixed_and_class_weights(tmp_path, classes):
 
     labels = torch.tensor([row["labels"] for row in data])
     weights = torch.tensor([row["w"] for row in data]) * torch.where(labels == 1, 3, 1)
+    penalty = 0.5 / 10 * 30 / (20 * classes)  # 30 rows have a weight, which is under 20 a class
     expected = optimum(
-        pooled(before, data), lambda out: F.cross_entropy(out, labels, reduction="none"), classes, weights
+        pooled(before, data), lambda out: F.cross_entropy(out, labels, reduction="none"), classes, weights, penalty
     )
     torch.testing.assert_close(logits(model, data).softmax(1), expected.softmax(1), atol=0.01, rtol=0)
     assert_same_parameters(model.bert, before.bert, 0)
