@@ -20,6 +20,7 @@ from iwfit_hf.cli import main as iwfit
 from common import grid, save, saved
 
 SIZES = {100: 2, 20_000: 1}  # texts, and how often each program runs on them
+IWFIT = "import iwfit_command; iwfit_command.main()"  # as the console script does
 PIPELINE = """
 import sys, pandas, transformers
 rows = pandas.read_csv(sys.argv[2])
@@ -37,7 +38,7 @@ numpy.save(sys.argv[3], encoder.encode(list(pandas.read_csv(sys.argv[2]).text), 
 def seconds(name: str, model: str, file: Path, output: Path) -> float:
     output.unlink(missing_ok=True)
     command = {
-        "iwfit predict": ["-m", "iwfit_hf", "predict", model, file, "--output", output],
+        "iwfit predict": ["-c", IWFIT, "predict", model, file, "--output", output],
         "pipeline": ["-c", PIPELINE, model, file, output],
         "encode": ["-c", ENCODE, model, file, output],
     }[name]

@@ -75,7 +75,7 @@ def _predict(model: str, config: PreTrainedConfig, rows: datasets.Dataset, setti
     with progress_bar(len(rows)) as progress:
         logits = predictor.logits(*texts, progress=progress)
     say_cuts(predictor.tokenizer, predictor.num_cut, len(rows))
-    return logits
+    return logits.astype(float)
 
 
 def _out_of_fold(model: str, rows: datasets.Dataset) -> tuple[np.ndarray, np.ndarray | None]:
@@ -85,7 +85,7 @@ def _out_of_fold(model: str, rows: datasets.Dataset) -> tuple[np.ndarray, np.nda
         return np.zeros(len(rows), bool), None
     keys, first = np.unique(text_keys(scored), return_index=True)
     found = pd.Index(keys).get_indexer(text_keys(rows))
-    return found >= 0, np.array(scored[LOGITS][:], np.float32)[first[found[found >= 0]]]
+    return found >= 0, np.array(scored[LOGITS][:])[first[found[found >= 0]]]
 
 
 def _clusters_with_training(

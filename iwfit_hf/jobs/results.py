@@ -162,10 +162,11 @@ def diagnosis(results: Mapping[str, Any], num_classes: int, word_model: bool) ->
     suspected while the baseline is clearly ahead, or while it is ahead of a model that was still improving.
     """
     lead = results["lead_metric"]
+    main = "accuracy" if lead == "macro_f1" else lead  # the one that has an interval
     sign = -1 if lead in ERRORS else 1
-    baseline_score = sign * results[f"baseline_{lead}"]
-    behind = baseline_score > sign * results[f"test_{lead}"]
-    clearly_behind = all(baseline_score > sign * end for end in results.get(f"test_{lead}_interval", [np.inf]))
+    behind = sign * results[f"baseline_{lead}"] > sign * results[f"test_{lead}"]
+    interval = results[f"test_{main}_interval"]
+    clearly_behind = behind and all(sign * results[f"baseline_{main}"] > sign * end for end in interval)
     undertrained = behind and results["still_improving"]
 
     lines = []

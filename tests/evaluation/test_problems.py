@@ -163,7 +163,7 @@ def test_a_change_of_units_changes_no_prediction():
     [
         ("train --target scores.csv --class_weights balanced", "class_weights needs a single-label or multi-label"),
         ("train --target scores.csv --metric_for_best_model accuracy", "must be r2, pearson, spearman or loss"),
-        ("compare --target several.csv --jobs 1", "needs one class a row, and this data has several labels a row"),
+        ("compare --target several.csv --jobs 1", "A comparison needs .*, and this .* several labels a row"),
     ],
 )
 def test_what_needs_classes_is_refused(line, message):
