@@ -15,6 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
+from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_outputs import BaseModelOutput
@@ -161,22 +162,39 @@ def _attend(
         return attend(module, query, key, value, attention_mask, **options)
 
     packing = attention_mask.packing
-    context = attention_mask.context
-    if context is None:
-        queries, keys, values = (_by_group(states.transpose(1, 2), packing) for states in (query, key, value))
-    else:  # the keys and values that the layer has passed are only those of the first tokens
-        queries = list(query.transpose(0, 2).split([group.rows for group in packing.groups]))
-        architecture = ARCHITECTURES[vars(module)["config"].model_type]
-        projections = map(module.get_submodule, architecture.key_and_value or ())
-        head_size = query.shape[-1]
-        keys, values = (_by_group(project(context).unflatten(2, (-1, head_size)), packing) for project in projections)
 
-    groups = zip(queries, keys, values, attention_mask.group_masks)
-    outputs = [attend(module, *group, **options)[0].flatten(0, 1) for group in groups]
-    output = (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unsqueeze(0)
-    if context is None and packing.token_slots is not None:
-        output = output.index_select(1, packing.token_slots)
-    return output, None
+    def attend_by_group(queries: Sequence[Tensor], keys: Sequence[Tensor], values: Sequence[Tensor]) -> Tensor:
+        groups = zip(queries, keys, values, attention_mask.group_masks)
+        outputs = [attend(module, *group, **options)[0].flatten(0, 1) for group in groups]
+        return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).unsqueeze(0)
+
+    if attention_mask.context is not None:  # the layer's keys and values are only those of the first tokens
+        return _attend_from_first_tokens(attend_by_group, module, query, attention_mask.context, packing), None
+    output = attend_by_group(*(_by_group(states.transpose(1, 2), packing) for states in (query, key, value)))
+    return output if packing.token_slots is None else output.index_select(1, packing.token_slots), None
+
+
+def _attend_from_first_tokens(
+    attend_by_group: Callable[..., Tensor], module: nn.Module, query: Tensor, context: Tensor, packing: PackedBatch
+) -> Tensor:
+    """Attend from one query a row, (1, heads, rows, head size), to all tokens' states, (1, tokens, hidden size)."""
+    _, heads, rows, head_size = query.shape
+    sizes = [group.rows for group in packing.groups]
+    names = ARCHITECTURES[vars(module)["config"].model_type].key_and_value
+    layers = [module.get_submodule(name) for name in names or ()]
+    # An adapted or quantized layer must be called.
+    if not all(type(layer) is nn.Linear and type(layer.weight) is nn.Parameter for layer in layers):
+        keys, values = (_by_group(layer(context).unflatten(2, (heads, head_size)), packing) for layer in layers)
+        return attend_by_group(query.transpose(0, 2).split(sizes), keys, values)
+
+    # q · (K x) = (Kᵀ q) · x, and Σ p (V x) = V (Σ p x), so no token needs a key or value. A 1 after x takes the bias.
+    key_weight, value_weight = (
+        torch.cat([layer.weight, layer.bias[:, None]], 1).view(heads, head_size, -1) for layer in layers
+    )
+    states = _by_group(F.pad(context, (0, 1), value=1.0).unsqueeze(2), packing)
+    queries = (query[0] @ key_weight).transpose(0, 1).unsqueeze(1)  # each head is a query of one shared head
+    means = attend_by_group(queries.split(sizes), states, states).view(rows, heads, -1)
+    return (means.transpose(0, 1) @ value_weight.mT).transpose(0, 1).unsqueeze(0)
 
 
 def _by_group(packed: Tensor, packing: PackedBatch) -> list[Tensor]:

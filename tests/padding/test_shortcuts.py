@@ -22,8 +22,27 @@ def as_for_a_wide_model(monkeypatch):
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("model_type", ["bert", "distilbert", "electra", "roberta"])
 def test_a_batch_without_padding_saves_most_of_the_last_layer(model_type, attention):
-    """Of two layers with six equal products each, the last keeps those of its keys and values."""
-    assert share_of_work(build(model_type, "rows", attention), make_batch("rows", **FULL)) < 8.4 / 12
+    assert share_of_work(build(model_type, "rows", attention), make_batch("rows", **FULL)) < 0.55
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_first_token_with_biases_and_under_autocast(attention):
+    model = build("bert", "rows", attention)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.3)
+    batch = make_batch("rows")
+    assert share_of_work(model, batch) < 0.2
+    expected = model(**batch).logits
+    with torch.autocast("cpu", torch.bfloat16), skipping_padding(model):
+        torch.testing.assert_close(model(**batch).logits.float(), expected, atol=0.03, rtol=0)
+
+
+def test_dropped_attention_drops_the_values_bias_too():
+    model = build("bert", "rows", "eager")
+    model.bert.encoder.layer[-1].attention.self.dropout.p = 1.0
+    torch.nn.init.normal_(model.bert.encoder.layer[-1].attention.self.value.bias)
+    share_of_work(model, make_batch("rows"))
 
 
 @pytest.mark.parametrize("accelerator", [False, True])
