@@ -15,7 +15,7 @@ FASTAI := fastai==2.8.12 fastcore==2.3.24 fasttransform==0.0.5 fastdownload==0.0
 	plum-dispatch==2.10.1 beartype
 # The tests of the code that leans on transformers' internals.
 OLDEST_TESTS := tests/test_trainer.py tests/test_checkpoints.py tests/test_formats.py tests/step tests/history \
-	tests/padding tests/finetuning tests/models/test_loading.py tests/models/test_with_trainers.py
+	tests/padding tests/finetuning tests/hub/test_guards.py tests/models/test_loading.py tests/models/test_with_trainers.py
 
 # Without cached bytecode, every process would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
