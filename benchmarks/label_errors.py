@@ -1,6 +1,6 @@
-"""The report's ranking of wrong labels beside cleanlab's, and what correcting its top rows gains.
+"""The report's ranking of wrong labels, and what correcting its top rows gains.
 
-    python benchmarks/label_errors.py DATA WORK rank|cleanlab|round|default [SETUP ...]
+    python benchmarks/label_errors.py DATA WORK rank|round|default [SETUP ...]
 
 A set-up is a data set and a model, such as `noisy-cnn`. For `default` it is a data set and a number of rows.
 Finished runs are not redone.
@@ -12,11 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
-from sklearn.linear_model import LogisticRegression
+from scipy.stats import sem
 from sklearn.metrics import roc_auc_score
-from sklearn.model_selection import StratifiedKFold, cross_val_predict
-from transformers import AutoModel, AutoTokenizer
 
 from iwfit_hf.cli import main as iwfit
 
@@ -30,7 +27,14 @@ MODELS = {
 }
 RANKED = ["noisy-cnn", "noisy-bert", "rare-cnn", "rare-bert", "trec-cnn", "yelp-cnn", "rules-cnn", "noisy-minilm"]
 BY_DEFAULT_JOB = ["banking-1500", "noisy-1200"]
-FOLDS = StratifiedKFold(5, shuffle=True, random_state=0)
+TITLES = {
+    "noisy": "NoisyAG-News, real wrong labels",
+    "rare": "AG News, one rare class, 8% flipped",
+    "trec": "TREC-6, 20% flipped",
+    "yelp": "Yelp, 20% flipped",
+    "rules": "TREC-6, labelled by rules",
+    "banking": "banking77, 20% flipped",
+}
 
 
 def flipped(rows: pd.DataFrame, share: float) -> pd.DataFrame:
@@ -70,31 +74,6 @@ def report(model: Path) -> pd.DataFrame:
     return pd.read_parquet(model / "_iwfit/report.parquet")
 
 
-def held_out_probabilities(folder: Path, flags: str, rows: pd.DataFrame, validation: pd.DataFrame) -> np.ndarray:
-    names = sorted(set(rows.label))
-    probs = np.zeros((len(rows), len(names)))
-    for fold, (seen, unseen) in enumerate(FOLDS.split(rows, rows.label)):
-        model = train(folder / f"fold-{fold}", f"{flags} --rule uniform", rows.iloc[seen], validation)
-        held_out, answers = folder / f"fold-{fold}/held_out.parquet", folder / f"fold-{fold}/answers.parquet"
-        if not answers.exists():
-            rows.iloc[unseen].to_parquet(held_out)
-            iwfit(["predict", str(model), str(held_out), "--output", str(answers)])
-        probs[unseen] = pd.read_parquet(answers)[[f"probability_{name}" for name in names]]
-    return probs
-
-
-@torch.inference_mode()
-def on_embeddings(rows: pd.DataFrame) -> np.ndarray:
-    """cleanlab's own advice for text: logistic regression on a sentence encoder."""
-    tokenizer, model, parts = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM), []
-    for start in range(0, len(rows), 32):
-        texts = list(rows.text[start : start + 32])
-        batch = tokenizer(texts, padding=True, truncation=True, max_length=64, return_tensors="pt")
-        parts.append((model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1))
-    vectors = torch.nn.functional.normalize(torch.cat(parts))
-    return cross_val_predict(LogisticRegression(max_iter=400), vectors, rows.label, cv=FOLDS, method="predict_proba")
-
-
 def ranking_quality(rows: pd.DataFrame, scores: np.ndarray, estimate: int) -> dict:
     is_wrong = (rows.label != rows.true_label).to_numpy()
     is_rare = ~is_wrong & (rows.true_label == rows.true_label.value_counts().idxmin()).to_numpy()
@@ -123,6 +102,17 @@ def rank_by_report(name: str, data: Path, work: Path) -> dict:
     }
 
 
+def ranking_table() -> str:
+    lines = []
+    for name, result in saved("label_errors_rank").items():
+        task, model = name.split("-")
+        title = f"{TITLES[task]}, {'MiniLM' if model == 'minilm' else model.upper()}"
+        ranking = result["report"]
+        figures = [f"{ranking['auroc']:.3f}", str(ranking["top_100"]), f"{ranking['estimate']:,}"]
+        lines.append([title, f"{result['wrong']:,} of {result['rows']:,}", *figures])
+    return grid(["labels", "wrong", "AUROC", "wrong in the top 100", "estimate"], lines)
+
+
 def rank_by_default_job(name: str, data: Path, work: Path) -> dict:
     """The ranking of the default job, which weights rows by their trust, and of the same job without weights."""
     task, count = name.split("-")
@@ -148,31 +138,15 @@ def rank_by_default_job(name: str, data: Path, work: Path) -> dict:
 
 
 def default_job_table() -> str:
-    titles = {"banking": "banking77, 20% flipped", "noisy": "NoisyAG-News, real wrong labels"}
     lines = []
     for name, result in saved("label_errors_default").items():
-        line = [titles[name.split("-")[0]], f"{result['wrong']:,} of {result['rows']:,}"]
+        line = [TITLES[name.split("-")[0]], f"{result['wrong']:,} of {result['rows']:,}"]
         for figure, number_format in [("auroc", ".3f"), ("top_100", ","), ("estimate", ",")]:
             line += [format(result[key][figure], number_format) for key in ("trust", "uniform")]
         lines.append(line)
     return grid(
         ["labels", "wrong", "AUROC", "uniform", "wrong in the top 100", "uniform", "estimate", "uniform"], lines
     )
-
-
-def rank_by_cleanlab(name: str, data: Path, work: Path) -> dict:
-    from cleanlab.filter import find_label_issues
-    from cleanlab.rank import get_label_quality_scores
-
-    task, model = name.split("-")
-    rows, validation = splits(task, data)
-    ids = pd.factorize(rows.label, sort=True)[0]
-    if model == "minilm":
-        probs = on_embeddings(rows)
-    else:
-        probs = held_out_probabilities(work / name, MODELS[model], rows, validation)
-    estimate = find_label_issues(ids, probs, n_jobs=1).sum()
-    return {"cleanlab": ranking_quality(rows, -get_label_quality_scores(ids, probs), estimate)}
 
 
 def correction_round(name: str, data: Path, work: Path) -> dict:
@@ -203,11 +177,16 @@ def correction_round(name: str, data: Path, work: Path) -> dict:
     return found
 
 
+def corrections_table() -> str:
+    results = saved("label_errors_round")["noisy-cnn"]
+    accuracies = [f"{100 * np.mean(seeds):.1f} ± {100 * sem(seeds):.1f}" for seeds in results.values()]
+    return grid(["rows corrected", *results], [["accuracy", *accuracies]])
+
+
 if __name__ == "__main__":
     data, work, action, *names = sys.argv[1:]
     measure, file_name, all_names = {
         "rank": (rank_by_report, "label_errors_rank.json", RANKED),
-        "cleanlab": (rank_by_cleanlab, "label_errors_rank.json", RANKED),
         "round": (correction_round, "label_errors_round.json", ["noisy-cnn"]),
         "default": (rank_by_default_job, "label_errors_default.json", BY_DEFAULT_JOB),
     }[action]
@@ -215,4 +194,4 @@ if __name__ == "__main__":
     for name in names or all_names:
         result = measure(name, Path(data), Path(work))
         results = json.loads(stored.read_text()) if stored.exists() else {}
-        save(stored.stem, results | {name: results.get(name, {}) | result})
+        save(stored.stem, results | {name: result})
