@@ -181,7 +181,7 @@ def _attend_from_first_tokens(
     _, heads, rows, head_size = query.shape
     sizes = [group.rows for group in packing.groups]
     names = ARCHITECTURES[vars(module)["config"].model_type].key_and_value
-    layers = [module.get_submodule(name) for name in names or ()]
+    layers: list[nn.Linear] = [getattr(module, name) for name in names or ()]
     # An adapted or quantized layer must be called.
     if not all(type(layer) is nn.Linear and type(layer.weight) is nn.Parameter for layer in layers):
         keys, values = (_by_group(layer(context).unflatten(2, (heads, head_size)), packing) for layer in layers)
