@@ -12,6 +12,9 @@ import pandas as pd
 from scipy import sparse, stats
 
 Z = stats.norm.ppf(0.975)
+# The folds' models share their training rows, so their mistakes are not independent. The correction of Nadeau and
+# Bengio (2003) multiplies the variance by 1 + K / (K - 1), here for five folds.
+OUT_OF_FOLD_VARIANCE = 2.25
 RESAMPLES = 2000
 MAX_BLOCKS = 1000  # Beyond this many, clusters are resampled in random blocks, so the time does not grow with them.
 
@@ -40,8 +43,10 @@ def wilson_interval(share: float, rows: float) -> list[float]:
     return np.clip((share * rows + Z**2 / 2 + np.array([-margin, margin])) / (rows + Z**2), 0, 1).tolist()
 
 
-def accuracy_interval(correct: np.ndarray, clusters: np.ndarray | None = None) -> list[float]:
-    return wilson_interval(correct.mean(), effective_rows(correct.astype(float), clusters))
+def accuracy_interval(
+    correct: np.ndarray, clusters: np.ndarray | None = None, variance_factor: float = 1
+) -> list[float]:
+    return wilson_interval(correct.mean(), effective_rows(correct.astype(float), clusters) / variance_factor)
 
 
 def paired_accuracy_interval(first: np.ndarray, second: np.ndarray, clusters: np.ndarray | None = None) -> list[float]:

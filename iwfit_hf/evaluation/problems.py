@@ -198,7 +198,9 @@ class Problem(ABC):
     def loss(self, true: np.ndarray, logits: np.ndarray) -> float: ...
 
     @abstractmethod
-    def main_interval(self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None) -> list[float]: ...
+    def main_interval(
+        self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None, variance_factor: float
+    ) -> list[float]: ...
 
     @abstractmethod
     def difference_interval(
@@ -334,8 +336,10 @@ class ClassificationProblem(Problem):
         classes, logits = self.as_softmax_inputs(true, self.calibrated_logits(logits))
         return float(-special.log_softmax(logits, axis=1)[np.arange(len(classes)), classes].mean())
 
-    def main_interval(self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None) -> list[float]:
-        return accuracy_interval(self.correct(true, predicted), clusters)
+    def main_interval(
+        self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None, variance_factor: float
+    ) -> list[float]:
+        return accuracy_interval(self.correct(true, predicted), clusters, variance_factor)
 
     def difference_interval(
         self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
@@ -536,8 +540,12 @@ class RegressionProblem(Problem):
     def loss(self, true: np.ndarray, logits: np.ndarray) -> float:
         return float(sklearn_metrics.mean_squared_error(true, self.decode_logits(logits)))
 
-    def main_interval(self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None) -> list[float]:
-        return resampled_interval(error_totals(predicted - true, power=2), clusters=clusters)
+    def main_interval(
+        self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None, variance_factor: float
+    ) -> list[float]:
+        rmse = self.compute_metric("rmse", true, predicted)
+        ends = resampled_interval(error_totals(predicted - true, power=2), clusters=clusters)
+        return [max(rmse + (end - rmse) * variance_factor**0.5, 0.0) for end in ends]
 
     def difference_interval(
         self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None

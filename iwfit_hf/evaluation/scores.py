@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .intervals import OUT_OF_FOLD_VARIANCE
 from .problems import Problem
 
 ERRORS = ("rmse", "mae", "loss")  # the metrics of which less is better
@@ -30,15 +31,21 @@ class Predictions:
     labels: np.ndarray
     logits: np.ndarray
     clusters: np.ndarray | None = None
+    out_of_fold: bool = False
 
     @classmethod
-    def of(cls, rows: Sequence[Mapping], logits: np.ndarray, clusters: np.ndarray | None = None) -> "Predictions":
+    def of(
+        cls, rows: Sequence[Mapping], logits: np.ndarray, clusters: np.ndarray | None = None, out_of_fold: bool = False
+    ) -> "Predictions":
         """Take the labels from tokenized rows."""
-        return cls(np.array([row["labels"] for row in rows]), logits, clusters)
+        return cls(np.array([row["labels"] for row in rows]), logits, clusters, out_of_fold)
 
     def __getitem__(self, rows: np.ndarray) -> "Predictions":
         return Predictions(
-            self.labels[rows], self.logits[rows], None if self.clusters is None else self.clusters[rows]
+            self.labels[rows],
+            self.logits[rows],
+            None if self.clusters is None else self.clusters[rows],
+            self.out_of_fold,
         )
 
 
@@ -68,7 +75,9 @@ def score(problem: Problem, predictions: Predictions) -> dict[str, Any]:
     if predictions.clusters is not None:
         scores["clusters"] = len(np.unique(predictions.clusters))
     scores |= problem.compute_metrics(true, predicted) | problem.constant_baseline_metrics(true)
-    return scores | {f"{problem.main_metric}_interval": problem.main_interval(true, predicted, predictions.clusters)}
+    variance_factor = OUT_OF_FOLD_VARIANCE if predictions.out_of_fold else 1
+    interval = problem.main_interval(true, predicted, predictions.clusters, variance_factor)
+    return scores | {f"{problem.main_metric}_interval": interval}
 
 
 def subgroup_accuracies(groups: np.ndarray, labels: np.ndarray | None, correct: np.ndarray) -> pd.DataFrame:

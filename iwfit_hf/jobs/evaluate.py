@@ -142,7 +142,6 @@ class _Outputs(NamedTuple):
     predictions: Predictions
     held_out: Predictions  # the same, with those of a fold in place of any that the model's job made out of fold
     is_unseen: np.ndarray  # whether a row's `held_out` prediction comes from a model that never saw it
-    out_of_fold: bool  # whether any comes from a fold
 
 
 class _Scoring:
@@ -181,10 +180,10 @@ class _Scoring:
         names = [spelling.get(column, name) for column, name in enumerate(self.names)]
         return replace(own, output_names=names, scale=Scale())
 
-    def _widen(self, model: str, logits: np.ndarray) -> Predictions:
+    def _widen(self, model: str, logits: np.ndarray, out_of_fold: bool = False) -> Predictions:
         wide = np.full((len(logits), len(self.names)), -np.inf)  # for classes that the model lacks
         wide[:, self.columns[model]] = logits
-        return Predictions(self.true, wide, self.clusters)
+        return Predictions(self.true, wide, self.clusters, out_of_fold)
 
     def predict(self, model: str) -> _Outputs:
         is_out_of_fold, stored = _out_of_fold(model, self.rows)
@@ -192,9 +191,9 @@ class _Scoring:
         predictions = held_out = self._widen(model, logits)
         if is_out_of_fold.any():
             logits[is_out_of_fold] = stored
-            held_out = self._widen(model, logits)
+            held_out = self._widen(model, logits, out_of_fold=True)
         is_unseen = is_out_of_fold | ~self.seen[model]
-        return _Outputs(predictions, held_out, is_unseen, bool(is_out_of_fold.any()))
+        return _Outputs(predictions, held_out, is_unseen)
 
     def _against(self, model: str, outputs: _Outputs, other: str) -> dict[str, Any]:
         """Pair the two models' predictions, on the rows that neither had seen when it made them."""
@@ -221,8 +220,8 @@ class _Scoring:
         problem = self.problem(model)
         has_logits = LOGITS in self.rows.column_names
         if has_logits:
-            stored = self._widen(model, np.array(self.rows[LOGITS][:]))
-            outputs = _Outputs(stored, stored, np.ones(len(self.rows), bool), out_of_fold=True)
+            stored = self._widen(model, np.array(self.rows[LOGITS][:]), out_of_fold=True)
+            outputs = _Outputs(stored, stored, np.ones(len(self.rows), bool))
         else:
             outputs = self.predict(model)
         metrics = score(problem, outputs.predictions) | problem.detailed_metrics(self.true, outputs.predictions.logits)
@@ -230,9 +229,9 @@ class _Scoring:
             metrics["out_of_fold"] = True
         else:
             warn_of_overlap(SeenTexts.from_model(model).trained, self.rows, "scored", f"the training rows of {model}")
-            if outputs.is_unseen.any() and (outputs.out_of_fold or not outputs.is_unseen.all()):
+            if outputs.is_unseen.any() and (outputs.held_out.out_of_fold or not outputs.is_unseen.all()):
                 unseen = score(problem, outputs.held_out[outputs.is_unseen])
-                metrics["unseen"] = unseen | {"out_of_fold": outputs.out_of_fold}
+                metrics["unseen"] = unseen | {"out_of_fold": outputs.held_out.out_of_fold}
             elif not outputs.is_unseen.any():
                 metrics["unseen"] = {"samples": 0}
         if self.groups is not None:

@@ -10,6 +10,7 @@ from sklearn.metrics import f1_score
 from iwfit_hf.evaluation import intervals
 from iwfit_hf.evaluation.intervals import accuracy_interval, paired_accuracy_interval
 from iwfit_hf.evaluation.problems import RegressionProblem, SingleLabelProblem
+from iwfit_hf.evaluation.scores import Predictions, score
 
 
 @given(st.lists(st.booleans(), min_size=1, max_size=200))
@@ -24,6 +25,16 @@ def test_copies_of_rows_do_not_narrow_the_interval(share):
     correct = np.arange(200) < 200 * share
     copied = accuracy_interval(correct.repeat(5), np.arange(200).repeat(5))
     assert copied == pytest.approx(accuracy_interval(correct), abs=1e-3)
+
+
+def test_out_of_fold_predictions_get_a_wider_interval():
+    labels = (np.arange(225) < 45).astype(int)
+    found = score(SingleLabelProblem("ab"), Predictions(labels, np.tile([1.0, 0], (225, 1)), out_of_fold=True))
+    assert found["accuracy_interval"] == pytest.approx(stats.binomtest(80, 100).proportion_ci(method="wilson"))
+    true, errors = np.random.default_rng(0).normal(size=(2, 200))
+    both = [Predictions(true, true + errors, out_of_fold=out_of_fold) for out_of_fold in (False, True)]
+    held_out, by_folds = (np.ptp(score(RegressionProblem(["score"]), rows)["rmse_interval"]) for rows in both)
+    assert by_folds == pytest.approx(1.5 * held_out)
 
 
 def test_the_interval_of_clustered_rows_holds_the_truth_nineteen_times_in_twenty():
