@@ -93,7 +93,7 @@ def job(folder: Path, part: str, seed: str) -> dict:
 def wall_times(folder: Path) -> dict:
     """Time whole commands, imports included."""
     today = Path(__file__).parents[1]
-    runs = {"bf16": (today, ["--bf16_steps"]), "fp32": (today, ["--no_bf16_steps"])}
+    runs = {"bf16": (today, ["--bf16_steps"]), "fp32": (today, ["--bf16", "false"])}
     if "EARLIER" in os.environ:
         runs["earlier"] = Path(os.environ["EARLIER"]), []
     seconds = {}
