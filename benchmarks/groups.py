@@ -3,7 +3,7 @@
     python benchmarks/groups.py DATA WORK SET:MODEL:SEED[:ARM] ...
 
 SET is `merged`, `second` or `noisy`, and MODEL is `cnn` or `bert`. `second` is cut here from other reviews. `noisy`
-has wrong labels and no groups, and shows what `--weights_from` costs there. ARM is `uniform`, `group_column` or
+has wrong labels and no groups, so `--weights_from` is refused there. ARM is `uniform`, `group_column` or
 `weights_from`, which needs `uniform` first. Without one, all run. Results go to results/groups.json.
 """
 
@@ -15,7 +15,7 @@ import pandas as pd
 
 from iwfit_hf.cli import main as iwfit
 
-from common import record
+from common import grid, record, saved
 
 MODELS = {
     "cnn": "cnn",
@@ -91,6 +91,17 @@ def measure(data: Path, work: Path, name: str, model: str, seed: str, *arms: str
         if arm == "uniform" and name != "noisy":
             result |= rare_rows_marked(job)
         record("groups", f"{name} {model} {arm}", seed, result)
+
+
+def groups_table() -> str:
+    rows = []
+    for model, title in [("cnn", "CNN"), ("bert", "BERT")]:
+        row = [title]
+        for arm in ("uniform", "group_column", "weights_from"):
+            runs = pd.DataFrame(saved("groups")[f"merged {model} {arm}"].values())
+            row.append(f"{100 * runs.worst.mean():.1f} ({100 * runs.mixed.mean():.1f})")
+        rows.append(row)
+    return grid(["model", "no weights", "`--group_column`", "`--weights_from`"], rows)
 
 
 if __name__ == "__main__":

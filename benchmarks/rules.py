@@ -17,7 +17,7 @@ from sklearn.metrics import balanced_accuracy_score, log_loss
 
 from iwfit_hf import FineTuningConfig, InstanceWeightedTrainer, WeightingConfig
 
-from common import record
+from common import grid, record, saved
 
 MODEL = "google/bert_uncased_L-2_H-128_A-2"
 ROWS = 2000
@@ -144,6 +144,60 @@ def measure(data: Path, situation: str, seed: str = "1") -> None:
             output = trainer.predict(test)
         figures = scores(situation, output.predictions, output.label_ids)
         record("rules", f"{situation} {arm}", seed, {name: round(float(value), 4) for name, value in figures.items()})
+
+
+def figure(run: str, name: str) -> float:
+    return np.mean([figures[name] for figures in saved("rules")[run].values()])
+
+
+def choice_table() -> str:
+    """Give each choice's accuracy and log loss, with the change from `uniform`."""
+    head = '`"noise_robust"`, with `finetuning=FineTuningConfig(fit_head_first=True)`'
+    choices = [
+        ("clean labels", '`"uniform"`', "clean uniform"),
+        ("the paper's set-up", "nothing, which is `soft_mixing`", "clean soft_mixing"),
+        ("a fifth of the labels wrong", head, "flipped noise_robust+head"),
+        ("", "not the default", "flipped soft_mixing"),
+        ("a class of 5%, and true probabilities", "nothing", "share-95 soft_mixing"),
+        (
+            "a class of 5% that must be found",
+            '`WeightingConfig("uniform", class_weights="balanced")`',
+            "share-95 balanced",
+        ),
+    ]
+    rows = []
+    for situation, choice, run in choices:
+        plain = f"{run.split()[0]} uniform"
+        cells = []
+        for name, unit, digits in [("accuracy", 100, 1), ("mean_recall", 100, 1), ("log_loss", 1, 3)]:
+            value = unit * figure(run, name)
+            change = "" if run == plain else f" ({value - unit * figure(plain, name):+.{digits}f})"
+            cells.append(f"{value:.{digits}f}{change}")
+        rows.append([situation, choice, *cells])
+    return grid(["your data", "`weighting`", "accuracy", "mean recall", "log loss"], rows)
+
+
+def shift_table() -> str:
+    """Give the mean prediction of what is rare, under `uniform` and under the paper's `soft_mixing`."""
+    titles = {
+        "share-95": "a class of 5% beside one other",
+        "share-80": "a class of 20% beside one other",
+        "share-67": "a class of 33% beside one other",
+        "one-rare": "a class of 5% beside three others",
+        "multi-label": "a label of a multi-label task",
+        "tagging": "a word's being an entity",
+        "scores": "stars, of which half are 5",
+    }
+    rows = []
+    for situation, title in titles.items():
+        number_format = ".2f" if situation == "scores" else ".1%"
+        rows.append(
+            [
+                title,
+                *(format(figure(f"{situation} {arm}", "predicted"), number_format) for arm in ("uniform", "paper")),
+            ]
+        )
+    return grid(["mean prediction for", "`uniform`", "the paper's `soft_mixing`"], rows)
 
 
 if __name__ == "__main__":
