@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Integral, Real
 
@@ -111,7 +111,7 @@ class WeightingConfig:
                 raise InputError(f"{name}={getattr(self, name)!r} must be a finite number of at least 0.")
         for name, least in (("burn_in_epochs", 0), ("mixing_epochs", 2)):
             epochs = getattr(self, name)
-            if epochs is not None and not (isinstance(epochs, Integral) and epochs >= least):
+            if epochs is not None and not (isinstance(epochs, Integral) and int(epochs) >= least):
                 raise InputError(f"{name}={epochs!r} must be a whole number of at least {least}, or None.")
         if self.keep_class_shares not in (None, True, False):
             raise InputError(f"keep_class_shares={self.keep_class_shares!r} must be True, False or None.")
@@ -196,7 +196,7 @@ def expected_task(model: nn.Module, dataset: AnyDataset) -> str | None:
     num_labels = getattr(config, "num_labels", None)
     if num_labels == 1:
         return "regression"
-    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or len(dataset) == 0:
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or len(dataset) == 0:
         return problem_type
     with preserved_random_state(torch.device("cpu")):  # the rows may have random augmentation
         row = dataset[0]
