@@ -152,12 +152,13 @@ def figure(run: str, name: str) -> float:
 
 def choice_table() -> str:
     """Give each choice's accuracy and log loss, with the change from `uniform`."""
-    head = '`"noise_robust"`, with `finetuning=FineTuningConfig(fit_head_first=True)`'
+    head = 'the same, with `finetuning=FineTuningConfig(fit_head_first=True)`'
     choices = [
         ("clean labels", '`"uniform"`', "clean uniform"),
         ("the paper's set-up", "nothing, which is `soft_mixing`", "clean soft_mixing"),
-        ("a fifth of the labels wrong", head, "flipped noise_robust+head"),
-        ("", "not the default", "flipped soft_mixing"),
+        ("a fifth of the labels wrong", '`"noise_robust"`', "flipped noise_robust"),
+        ("", head, "flipped noise_robust+head"),
+        ("", "nothing", "flipped soft_mixing"),
         ("a class of 5%, and true probabilities", "nothing", "share-95 soft_mixing"),
         (
             "a class of 5% that must be found",

@@ -133,6 +133,8 @@ class HistoryTable:
         weight_counts: For each epoch, a histogram of the weights over `WEIGHT_BINS`.
     """
 
+    _ids: pd.Index | None
+
     def __init__(self, size: int = 0, ids: Sequence | pd.Index | None = None, keep_traces: bool = False) -> None:
         self.size = size
         self.ids = ids
@@ -267,7 +269,7 @@ class HistoryTable:
 
     @ids.setter
     def ids(self, ids: Sequence | pd.Index | None) -> None:
-        self._ids: pd.Index | None = None if ids is None else _id_index(ids)
+        self._ids = None if ids is None else _id_index(ids)
         self._slot_by_id: dict[int | str, int] | None = None  # only for a stream, whose ids arrive one by one
 
     def slots_of(self, ids: Sequence | pd.Index, add: bool = False) -> np.ndarray:
