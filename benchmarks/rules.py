@@ -39,6 +39,7 @@ SITUATIONS = {
     "flipped": ["uniform", "soft_mixing", "noise_robust", "noise_robust+head"],
     "share-95": ["uniform", "soft_mixing", "paper", "balanced"],
     "scores": ["uniform", "paper"],
+    "sports-95": ["uniform", "soft_mixing", "paper", "balanced"],
     "share-67": ["uniform", "paper"],
     "one-rare": ["uniform", "paper"],
     "share-80": ["uniform", "paper"],
@@ -54,18 +55,27 @@ def with_shares(rows: pd.DataFrame, shares: list[float]) -> pd.DataFrame:
 
 
 def news(data: Path, situation: str) -> list[pd.DataFrame]:
-    """The rare class, where there is one, is the last."""
     splits = [rows.assign(label=pd.factorize(rows.label, sort=True)[0]) for rows in read(data / "ulmfit/ag-news")]
-    if situation.startswith("share-"):
-        share = int(situation.removeprefix("share-")) / 100
-        return [with_shares(rows.assign(label=(rows.label == 1).astype(int)), [share, 1 - share]) for rows in splits]
-    if situation == "one-rare":
-        return [with_shares(rows, [0.32, 0.32, 0.31, 0.05]) for rows in splits]
+    if situation == "sports-95":
+        return [with_shares(rows.assign(label=(rows.label == 1).astype(int)), [0.95, 0.05]) for rows in splits]
     train, test = (rows[:ROWS] for rows in splits)
     if situation == "flipped":
         random = np.random.default_rng(0)
         train = train.assign(label=(train.label + (random.random(ROWS) < 0.2) * random.integers(1, 4, ROWS)) % 4)
     return [train, test]
+
+
+def reviews(data: Path, situation: str) -> list[pd.DataFrame]:
+    """The rare class, where there is one, is the last, and has the fewest stars."""
+    splits = read(data / "reviews/yelp-2017")
+    if situation == "scores":  # skewed as most ratings are
+        splits = [rows.assign(label=rows.label - 1.0) for rows in splits]
+        return [with_shares(rows, [0.08, 0.07, 0.1, 0.25, 0.5]).eval("label = label + 1") for rows in splits]
+    if situation == "one-rare":
+        return [with_shares(rows.assign(label=5 - rows.label), [0.32, 0.32, 0.31, 0.05]) for rows in splits]
+    share = int(situation.removeprefix("share-")) / 100
+    splits = [rows[rows.label != 3] for rows in splits]
+    return [with_shares(rows.assign(label=(rows.label < 3).astype(int)), [share, 1 - share]) for rows in splits]
 
 
 def entities(rows: pd.DataFrame, tokenizer: transformers.PreTrainedTokenizerBase, by_token: bool) -> datasets.Dataset:
@@ -109,11 +119,7 @@ def measure(data: Path, situation: str, seed: str = "1") -> None:
         train, test = (entities(rows[:ROWS], tokenizer, is_tagging) for rows in read(data / "tokens/wnut-17"))
         num_labels = len(ENTITIES) - (not is_tagging)
     else:
-        if situation == "scores":  # skewed as most ratings are
-            splits = [rows.assign(label=rows.label - 1.0) for rows in read(data / "reviews/yelp-2017")]
-            splits = [with_shares(rows, [0.08, 0.07, 0.1, 0.25, 0.5]).eval("label = label + 1") for rows in splits]
-        else:
-            splits = news(data, situation)
+        splits = (news if situation in ("clean", "flipped", "sports-95") else reviews)(data, situation)
         train, test = (
             datasets.Dataset.from_dict(
                 {**tokenizer(list(rows.text), truncation=True, max_length=MAX_TOKENS), "labels": rows.label}
@@ -152,7 +158,7 @@ def figure(run: str, name: str) -> float:
 
 def choice_table() -> str:
     """Give each choice's accuracy and log loss, with the change from `uniform`."""
-    head = 'the same, with `finetuning=FineTuningConfig(fit_head_first=True)`'
+    head = "the same, with `finetuning=FineTuningConfig(fit_head_first=True)`"
     choices = [
         ("clean labels", '`"uniform"`', "clean uniform"),
         ("the paper's set-up", "nothing, which is `soft_mixing`", "clean soft_mixing"),
@@ -185,6 +191,7 @@ def shift_table() -> str:
         "share-80": "a class of 20% beside one other",
         "share-67": "a class of 33% beside one other",
         "one-rare": "a class of 5% beside three others",
+        "sports-95": "a class of 5% that is easy to tell",
         "multi-label": "a label of a multi-label task",
         "tagging": "a word's being an entity",
         "scores": "stars, of which half are 5",
