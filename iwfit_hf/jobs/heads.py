@@ -7,6 +7,7 @@ import datasets
 import numpy as np
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from ..data.labels import REGRESSION, SINGLE_LABEL, dataset_problem_type, model_problem_type
@@ -206,6 +207,9 @@ def calibrate(
             with gathered_parameters(model, layer):
                 layer.weight.div_(temperature)
                 if layer.bias is not None:
-                    layer.bias.div_(temperature).add_(layer.bias.new_tensor(bias))
+                    offsets = torch.from_numpy(bias).to(layer.bias.device, layer.bias.dtype)
+                    if isinstance(layer.bias, DTensor):  # under FSDP, each process has a part of it
+                        offsets = distribute_tensor(offsets, layer.bias.device_mesh, layer.bias.placements)
+                    layer.bias.div_(temperature).add_(offsets)
     calibration.store(model.config)
     return lambda logits: logits / temperature + bias
