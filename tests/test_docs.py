@@ -121,8 +121,10 @@ def test_the_first_snippet_of_a_guide_runs(guide, tmp_path, monkeypatch):
 def test_links_from_outside_the_docs_lead_somewhere(page):
     """`make docs` checks the links within docs/."""
     for path, anchor in re.findall(r"\]\(([\w/.]+)#?([\w-]*)\)", (ROOT / page).read_text("utf-8")):
-        headings = re.findall(r"(?m)^#+ (.*)", (ROOT / path).read_text("utf-8"))
-        assert anchor in ["", *(slugify(heading, "-") for heading in headings)], path
+        assert (ROOT / path).is_file(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", (ROOT / path).read_text("utf-8"))
+            assert anchor in [slugify(heading, "-") for heading in headings], path
 
 
 def test_the_api_reference_has_every_public_name():
