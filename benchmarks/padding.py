@@ -84,10 +84,11 @@ def beside_stock(race: Race, rounds: int, work: str = "predict") -> dict:
 
 def beside_group_by_length(race: Race, steps: int) -> dict:
     """From 6,400 rows on, `group_by_length` sorts 50 batches at a time, so any 50 steps are like the others."""
-    training = replace(race, settings={"max_steps": steps}).training(1, stock=STOCK | GROUP_BY_LENGTH, ours=OURS)
+    rounds = 3 if steps > 100 else 1  # the races of many short steps are the close ones
+    training = replace(race, settings={"max_steps": steps}).training(rounds, stock=STOCK | GROUP_BY_LENGTH, ours=OURS)
     predicted = replace(race, rows=race.rows[: steps * race.batch])
     runners = {"stock": STOCK | SORTED, "ours": OURS, "ours_sorted": OURS | SORTED}
-    return {"steps": steps, "training": training, "predicting": predicted.predicting(1, **runners)}
+    return {"steps": steps, "training": training, "predicting": predicted.predicting(rounds, **runners)}
 
 
 def races(data: str) -> dict[str, Callable[[], dict]]:

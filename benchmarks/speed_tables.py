@@ -57,6 +57,8 @@ def group_by_length() -> str:
     results = saved("padding")
     rows = []
     for name, titles in GROUPED_RACES.items():
+        if name not in results:
+            continue
         race = results[name]
         ratios = [race["training"]["ours"], race["predicting"]["ours"], race["predicting"]["ours_sorted"]]
         rows.append([*titles, str(race["steps"]), *map(times, ratios)])
