@@ -136,7 +136,7 @@ def scores_table() -> str:
     rows = [
         ["the truth is below the printed interval", f"in {below} of {len(files)} files"],
         ["the truth is above it", f"in {above}"],
-        ["printed minus true accuracy, on average", f"{100 * (files.printed - files.true).mean():+.1f} points"],
+        ["printed minus true accuracy, on average", f"{100 * (files.printed - files.true).mean():+z.1f} points"],
         [
             f"at `--target_accuracy {TARGET_ACCURACY}`, the unmarked new rows",
             f"{files.unmarked_accuracy.mean():.1%} right, and {files.unmarked_share.mean():.0%} of all rows",

@@ -49,6 +49,7 @@ def test_without_a_file_a_job_with_folds_gets_its_own_figures(rows, trained):
     found = evaluate("folds")
     for name in ("samples", "accuracy", "accuracy_interval", "macro_f1", "loss"):
         assert found[name] == pytest.approx(trained[2][f"test_{name}"], abs=1e-5)
+    assert np.ptp(found["accuracy_interval"]) > 0.2  # 160 independent rows would give at most 0.16
     on_its_file = evaluate("folds grown.csv")
     assert on_its_file["accuracy"] == is_right("folds", rows[:160]).mean() > found["accuracy"] + 0.1
     assert on_its_file["unseen"]["accuracy"] == found["accuracy"]
