@@ -83,7 +83,7 @@ class Scoring:
 
     def predictions(self, name: str, logits: np.ndarray) -> Predictions:
         clusters = column_values(self.splits[name], CLUSTER)
-        return Predictions.of(self.rows[name], logits, clusters)[self.is_scored(name)]
+        return Predictions.of(self.rows[name], logits, clusters, bool(self.target.folds))[self.is_scored(name)]
 
     def epoch_score(self, args: TrainingArguments, indices: np.ndarray, logits: np.ndarray) -> tuple[float, float]:
         """Score those training rows by `metric_for_best_model`, the higher the better. Return their loss too."""
