@@ -31,8 +31,9 @@ test: .venv/.installed-dev
 test-slow: .venv/.installed-dev
 	$(BIN)/python $(PYTEST) -m slow $(TESTS)
 
+# pytest would find the plugin of .venv's huggingface_hub, which the older one here lacks.
 test-oldest: .venv-oldest/.installed
-	.venv-oldest/bin/python $(PYTEST) -m "not slow" $(OLDEST_TESTS)
+	.venv-oldest/bin/python $(PYTEST) -p no:huggingface_hub -m "not slow" $(OLDEST_TESTS)
 
 test-sharded: .venv-sharded/.installed
 	DS_ACCELERATOR=cpu .venv-sharded/bin/python -m pytest -m sharded tests/devices
