@@ -81,8 +81,8 @@ def run_with_local_hub(arguments):
 
 
 def run_commands(script):
-    # Two epochs show that a command works. Only a model that has learnt something may be pushed.
-    brief = [] if "iwfit push" in script else ["--num_train_epochs", "2"]
+    # Three epochs show that a command works. Only a model that has learnt something may be pushed.
+    brief = [] if "iwfit push" in script else ["--num_train_epochs", "3"]
     for line in script.replace("\\\n", " ").splitlines():
         match shlex.split(line, comments=True):
             case []:
