@@ -5,7 +5,7 @@ import json
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +22,7 @@ from transformers import logging
 
 from .data.labels import MULTI_LABEL, SINGLE_LABEL
 from .data.spelling import label_finder, name_classes
+from .evaluation.problems import ClassificationProblem
 from .finetuning.config import is_word_model
 from .jobs import backbones, results
 from .jobs.flags import InferenceSettings, TransferSettings
@@ -141,7 +142,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         self._index = X.index if isinstance(X, pd.Series | pd.DataFrame) else pd.RangeIndex(len(texts))
         if self.verbose:
             word_model = is_word_model(self._predictor.model.config)
-            scores = results.score_lines(self.results_, self._predictor.problem)
+            scores = results.score_lines(self.results_, self._problem)
             say("\n".join([*scores, *results.diagnosis(self.results_, len(self.classes_), word_model)]))
         return self
 
@@ -157,12 +158,12 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         """Take the model from a job's folder, and keep that folder's other files for `save_pretrained`."""
         config = backbones.load_classifier_config(str(folder), trust_remote_code)
         predictor = Predictor.load(str(folder), config, InferenceSettings(trust_remote_code=trust_remote_code))
-        if not predictor.problem.has_classes:
+        if not isinstance(predictor.problem, ClassificationProblem):
             raise InputError(
                 f"{folder} predicts scores, and no classes. Use iwfit predict, or transformers' pipeline."
             )
         names = list(predictor.problem.output_names)
-        stored = {
+        stored: dict[str, Any] = {
             "classes": [],
             "dtype": "object",
             "form": "labels" if predictor.problem.name == SINGLE_LABEL else "lists",
@@ -174,6 +175,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         others = [output for output in range(len(names)) if output not in outputs]  # as those of a starting model
 
         self._predictor = predictor
+        self._problem = predictor.problem
         self._form = stored["form"]
         self._outputs = np.array(outputs + others)  # the model's output for each of `classes_`
         classes = stored["classes"] + [names[output] for output in others]
@@ -193,7 +195,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
         """Return calibrated probabilities, with a row for each text and a column for each of `classes_`."""
         logits = self._logits(X)
-        return self._predictor.problem.probabilities(logits.astype(float))[:, self._outputs]
+        return self._problem.probabilities(logits.astype(float))[:, self._outputs]
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """Return each text's label, or its labels, in the form that `fit` got.
@@ -201,15 +203,14 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
         A rare class has a threshold of its own, so it may be predicted where another class is more probable.
         """
         logits = self._logits(X)
-        problem = self._predictor.problem
-        is_predicted = problem.indicators(problem.decode_logits(logits))[:, self._outputs]
+        is_predicted = self._problem.indicators(self._problem.decode_logits(logits))[:, self._outputs]
         if self._form == "matrix":
             return is_predicted.astype(int)
         if self._form == "lists":
             return np.fromiter((self.classes_[row].tolist() for row in is_predicted), object)
         return self.classes_[is_predicted.argmax(1)]
 
-    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
+    def score(self, X: ArrayLike, y: Iterable, sample_weight: Sequence[float] | None = None) -> float:
         """Return the accuracy. A multi-label row counts as right if its whole set of labels is."""
         check_is_fitted(self)
         if self._form != "lists":
@@ -227,7 +228,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
             self._write_files(Path(folder))
             table = report_table(folder)
         if self._form == "labels":
-            names = np.array(self._predictor.problem.output_names)[self._outputs]
+            names = np.array(self._problem.output_names)[self._outputs]
             for column in table.columns.intersection(
                 ["label", "label_as_trained", "preferred_label", "prediction", "suggestion"]
             ):
@@ -276,7 +277,7 @@ def _leaving_no_trace() -> Iterator[None]:
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     hook = logging.set_tqdm_hook(hidden_bar)
-    device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
+    device = (torch.accelerator.is_available() and torch.accelerator.current_accelerator()) or torch.device("cpu")
     try:
         with preserved_random_state(device), redirect_stdout(io.StringIO()):
             yield
@@ -337,7 +338,7 @@ def _classes(labels: Sequence) -> np.ndarray:
         raise InputError(f"Labels must be strings, numbers or booleans, not {type(labels[0]).__name__}.") from None
     names = name_classes(Counter(map(str, classes)))
     uses = Counter(names.values())
-    unclear = [repr(label) for label in classes.tolist() if uses[names.get(str(label))] != 1]
+    unclear = [repr(label) for label in classes.tolist() if uses[names.get(str(label), "")] != 1]
     if unclear:
         raise InputError(
             f"The labels {listing(unclear)} differ only in case or spacing, or stand for a missing label. Spell each "
