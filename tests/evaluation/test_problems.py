@@ -23,6 +23,8 @@ from tests.evaluation.test_evaluation import evaluate
 from tests.jobs.test_corrections import corrections
 from tests.tiny import bert
 
+pytestmark = pytest.mark.slow
+
 TOPICS = np.array(["billing", "login", "refund"])
 
 

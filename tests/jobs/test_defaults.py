@@ -21,6 +21,8 @@ from iwfit_hf.jobs.callbacks import epochs_without_improvement
 from tests.commands import run
 from tests.tiny import bert
 
+pytestmark = pytest.mark.slow
+
 CNN = "train --model_name_or_path cnn --target target --max_seq_length 12"
 QUICK = "train --target target --num_train_epochs 2"
 

@@ -19,6 +19,8 @@ from tests.jobs.test_transfer import save_backbone
 from tests.launching import ROOT, launch
 from tests.tiny import bert
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "--model_name_or_path cnn --target rows.csv --max_seq_length 12 --num_train_epochs 4 --folds 3"
 FIXTURE = Path(__file__).parents[1] / "fixtures/v4/folds"
 
@@ -169,7 +171,6 @@ def test_folds_score_other_problem_types_in_the_datas_units(kind, rows):
         assert results["test_samples"] == 90 and results["test_micro_f1"] > 0.3
 
 
-@pytest.mark.slow
 def test_two_processes_score_as_one_with_twice_the_batch():
     save_backbone(bert().bert)
     flags = f"{FLAGS} --model_name_or_path backbone --optim sgd --learning_rate 0.1 --num_train_epochs 3 --folds 2"

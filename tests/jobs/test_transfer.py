@@ -63,7 +63,8 @@ def test_the_example_runs_without_data_and_learns():
 def test_two_processes_equal_one_with_twice_the_batch():
     save_backbone(bert().bert)
     flags = "--model_name_or_path backbone --source source.csv --target target --optim sgd --learning_rate 0.1"
-    flags += " --no_fit_head_first --num_train_epochs 3"
+    # Trainer's validation loss, which breaks ties, would count the repeats that fill the processes' last batches.
+    flags += " --no_fit_head_first --num_train_epochs 3 --per_device_eval_batch_size 5"
     launch(ROOT / "examples/run_iwfit.py", *flags.split(), "--output_dir", "out", "--use_cpu")
     assert served_accuracy() == pytest.approx(json.loads(Path("out/all_results.json").read_text())["test_accuracy"])
     run(f"train {flags} --per_device_train_batch_size 64", "one")

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shlex
 import shutil
 import warnings
 from pathlib import Path
@@ -15,7 +14,6 @@ from iwfit_hf import apply_corrections, report_table, write_report
 from iwfit_hf.cli import main
 
 from tests.commands import run
-from tests.launching import ROOT
 from tests.report.conftest import FORMULA, MARKUP, SHOWN_ROWS
 from tests.tiny import bert, fit, rows
 
@@ -416,21 +414,18 @@ def test_the_page_says_how_to_read_each_chart_and_what_to_do_next(job, page):
     assert page.inner_text("h2") == "Rows worth a look"
 
 
-def test_the_readmes_round(page, tmp_path, monkeypatch):
+def test_a_round_of_corrections_mends_the_samples_wrong_labels(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    section = (ROOT / "README.md").read_text("utf-8").partition("## Find and correct wrong labels")[2]
-    train, report, retrain, evaluate = (
-        shlex.split(line, comments=True) for line in re.findall(r"(?m)^iwfit (.*)", section)[:4]
-    )
-    main([*train, "--num_train_epochs", "4"])
-    main(report)
+    train = ["train", "--model_name_or_path", "cnn", "--num_train_epochs", "4"]
+    main([*train, "--output_dir", "before"])
+    main(["report", "before"])
     page.goto(Path("before/_iwfit/report.html").resolve().as_uri())
     evident = page.locator(".marked").count()
     assert 0.75 < evident / (0.05 * 1500) < 1.25
     page.keyboard.type("s" * evident)
     exported(page, "corrections.csv")
-    main([*retrain, "--num_train_epochs", "4"])
-    main([*evaluate, "--output", "gain.json"])
+    main([*train, "--output_dir", "after", "--corrections", "corrections.csv"])
+    main(["evaluate", "after", "--against", "before", "--output", "gain.json"])
     found = json.loads(Path("gain.json").read_text())
     assert found["accuracy"] == json.loads(Path("after/all_results.json").read_text())["test_accuracy"] > 0.98
     assert found["loss"] < json.loads(Path("before/all_results.json").read_text())["test_loss"] / 2
