@@ -18,7 +18,7 @@ from racing import GROUP_BY_LENGTH, OURS, SORTED, STOCK, Race, encoded, sample
 from trainer_cost import BERT
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-BERT_MINI = "google/bert_uncased_L-4_H-256_A-4"
+DISTILBERT = "distilbert/distilbert-base-uncased"
 SMALLEST_BERT_SIZES = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 512}
 DEBERTA_V3 = {
     "relative_attention": True,
@@ -121,8 +121,7 @@ def races(data: str) -> dict[str, Callable[[], dict]]:
         "grouped_questions": lambda: grouped(BERT, "intents/banking77", 200),
         "untuned_news": lambda: grouped(BERT, "noisy/noisy-ag", 100),
         "untuned_intents": lambda: grouped(BERT, "intents/clinc150", 200),
-        "untuned_mini_news": lambda: grouped(BERT_MINI, "noisy/noisy-ag", 50),
-        "untuned_mini_intents": lambda: grouped(BERT_MINI, "intents/clinc150", 50),
+        "untuned_distilbert": lambda: grouped(DISTILBERT, "intents/clinc150", 50),
         "memory": lambda: {name: workload().memory(steps=1) for name, workload in workloads.items()},
     }
 

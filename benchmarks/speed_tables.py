@@ -18,8 +18,7 @@ GROUPED_RACES = {
     "grouped_questions": ("BERT", "banking77"),
     "untuned_news": ("BERT", "AG News"),
     "untuned_intents": ("BERT", "clinc150"),
-    "untuned_mini_news": ("BERT, 4 × 256", "AG News"),
-    "untuned_mini_intents": ("BERT, 4 × 256", "clinc150"),
+    "untuned_distilbert": ("DistilBERT", "clinc150"),
 }
 SFT_RUNNERS = {
     "stock": "`SFTTrainer`",
