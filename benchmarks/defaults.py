@@ -29,7 +29,7 @@ from sklearn.svm import LinearSVC
 from transformers import AutoModel, AutoTokenizer
 
 from iwfit_hf.cli import main
-from iwfit_hf.jobs.default_model import ENGLISH
+from iwfit_hf.jobs.defaults import ENGLISH
 
 from common import grid, record, saved
 

@@ -163,11 +163,7 @@ class TextClassifier(ClassifierMixin, BaseEstimator):
                 f"{folder} predicts scores, and no classes. Use iwfit predict, or transformers' pipeline."
             )
         names = list(predictor.problem.output_names)
-        stored: dict[str, Any] = {
-            "classes": [],
-            "dtype": "object",
-            "form": "labels" if predictor.problem.name == SINGLE_LABEL else "lists",
-        }
+        stored: dict[str, Any] = {"classes": [], "dtype": "object", "form": predictor.problem.label_form}
         if (folder / CLASSES_FILE).exists():
             stored = read_versioned(folder / CLASSES_FILE, FORMAT_VERSION)
         find = label_finder(names)

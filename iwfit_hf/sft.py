@@ -1,6 +1,7 @@
 """The trainer for TRL. It has a module of its own, so that importing the package never needs TRL."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,13 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import PreTrainedTokenizerBase
-from transformers.trainer_utils import PredictionOutput
 
-from .history.columns import DEFAULT_ID_COLUMN, AnyDataset
+from .history.columns import DEFAULT_ID_COLUMN
 from .history.tagging import ORIGIN_COLUMN, PackedRowIndex, without_tags
 from .step.scoring import ForwardPass
 from .step.tasks import IGNORE_INDEX
-from .trainer import Batch, InstanceWeightedTrainer, Summarize
+from .trainer import Batch, InstanceWeightedTrainer
 from .utils.messages import InputError
 from .utils.workarounds import replaced
 
@@ -140,14 +140,17 @@ class InstanceWeightedSFTTrainer(InstanceWeightedTrainer, SFTTrainer):
         if aux_loss:
             metrics["aux_loss"].append(aux_loss[0] / self.accelerator.num_processes)
 
-    def predict_for_report(self, dataset: AnyDataset, summarize: Summarize) -> PredictionOutput:
-        """Run the model with one row in each sequence. `summarize` gets the labels' log-probabilities as logits."""
-        collator = replace(self.data_collator, padding_free=False) if self.padding_free else self.data_collator
-        with replaced(self, data_collator=partial(_collate_with_placeholders, collator)):
-            return super().predict_for_report(dataset, summarize)
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Put one row in each sequence, and give the labels' log-probabilities in place of logits."""
 
-    def _report_logits(self, model: nn.Module, inputs: Batch) -> Tensor:
-        return _log_probs(model(**inputs, fused_lm_head=True))
+        def compute_loss(model: nn.Module, inputs: Batch, **_: object) -> tuple:
+            return None, {"logits": _log_probs(model(**inputs, fused_lm_head=True))}
+
+        collator = replace(self.data_collator, padding_free=False) if self.padding_free else self.data_collator
+        collator = partial(_collate_with_placeholders, collator)
+        with super().reporting(), replaced(self, data_collator=collator, compute_loss=compute_loss):
+            yield
 
 
 def _log_probs(outputs: Mapping[str, Tensor]) -> Tensor:

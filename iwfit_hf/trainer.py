@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 from transformers import Seq2SeqTrainer, Trainer, TrainingArguments
-from transformers.trainer_utils import PredictionOutput, TrainOutput, unwrap_peft_model
+from transformers.trainer_utils import TrainOutput
 
 from . import checkpoints
 from .evaluation.epochs import scoring_worst_group
@@ -36,12 +36,13 @@ from .hub.upload import PublishingTrainer
 from .padding import packed_logits, skipping_padding
 from .step.optimizer_step import OptimizerStep, TrackedBatches
 from .step.run import TrainingRun
-from .step.scoring import ForwardPass, find_aux_loss, find_labels, find_logits
+from .step.scoring import ForwardPass, find_aux_loss
 from .step.setup import TrainingSetup, refuse_other_libraries, refuse_unsupported
+from .step.tasks import Task, find_logits
 from .utils import workarounds
 from .utils.files import follow_umask, weight_files
 from .utils.messages import InputError, say
-from .utils.workarounds import replaced
+from .utils.workarounds import model_of, replaced
 from .weighting.config import (
     WeightingConfig,
     default_rule,
@@ -54,7 +55,6 @@ from .weighting.fixed import fixed_weights
 from .weighting.rules import Rule
 
 Batch = dict[str, Any]
-Summarize = Callable[[Tensor, Tensor], Tensor]  # from a batch's logits and labels to what the report keeps
 
 
 class InstanceWeightedTrainer(PublishingTrainer):
@@ -92,12 +92,12 @@ class InstanceWeightedTrainer(PublishingTrainer):
         self.finetuning = recipe.initial_config(finetuning)
         refuse_other_libraries(self, args[0] if args else kwargs.get("model"))
         super().__init__(*args, **kwargs)
-        self._default_rule_for: str | None = None  # the task, if it has chosen the rule
+        self._default_rule_for: Task | None = None  # the task, if it has chosen the rule
         if self.weighting.rule is None:
-            self._default_rule_for = expected_task(unwrap_peft_model(self._unwrapped_model), self.train_dataset)
+            self._default_rule_for = expected_task(model_of(self), self.train_dataset)
             self.weighting = replace(self.weighting, rule=default_rule(self._default_rule_for))
         if finetuning == "recommended":
-            self.finetuning = recipe.recommended(unwrap_peft_model(self._unwrapped_model))
+            self.finetuning = recipe.recommended(model_of(self))
             say(recipe.describe(self.finetuning))
         refuse_unsupported(self, self.finetuning)
         # Trainer takes **kwargs in `forward` as a sign that the loss is already scaled for accumulation.
@@ -181,7 +181,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
         # Every run comes through here with its final model: a second `train()`, a trial, a retry at a smaller batch.
         if self.is_in_train:
             self._run_cleanup.close()
-            workarounds.restore_pad_token_id(unwrap_peft_model(self._unwrapped_model))
+            workarounds.restore_pad_token_id(model_of(self))
             self._begin_run(dataloader)
             if self.finetuning.fit_head_first and not self._resumed_from:
                 collator = self._get_collator_with_removed_columns(self._user_collator(), "training")
@@ -224,7 +224,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
             rows = self._packed_rows.rows
         if isinstance(rows, IterableDataset):
             refuse_on_streams(self.weighting, isinstance(rows, Sized))
-        model = unwrap_peft_model(self._unwrapped_model)
+        model = model_of(self)
         id_column = self.weighting.id_column
         weights = fixed_weights(rows, model, self.weighting)
         return tagging.TrainingSet(rows, self.data_collator, model, id_column, self.weighting.weight_column, weights)
@@ -430,28 +430,9 @@ class InstanceWeightedTrainer(PublishingTrainer):
         with packed_logits() if prediction_loss_only and self._evaluates_stock_loss else nullcontext():
             return super().prediction_step(model, inputs, prediction_loss_only, *args, **kwargs)
 
-    def predict_for_report(self, dataset: AnyDataset, summarize: Summarize) -> PredictionOutput:
-        """Run the model over the rows in their order, and keep only `summarize(logits, labels)` of each batch.
-
-        The output holds lists of batches, or None if the rows have no labels.
-        """
-        label_name = self._setup.label_name
-
-        @torch.no_grad()
-        def step(model: nn.Module, inputs: Batch, *_: object, **__: object) -> tuple:
-            inputs = self._prepare_inputs(inputs)
-            labels = find_labels(inputs, label_name)
-            with self.compute_loss_context_manager():
-                logits = None if labels is None else self._report_logits(model, inputs)
-            if logits is None or labels is None:
-                return None, None, None
-            return None, summarize(logits, labels), labels
-
-        with self._skipping_padding(training=False):  # before `step` can be taken for a user's own
-            return workarounds.predict_with_step(self, dataset, step)
-
-    def _report_logits(self, model: nn.Module, inputs: Batch) -> Tensor | None:
-        return find_logits(self.compute_loss(model, inputs, return_outputs=True)[1])
+    def reporting(self) -> AbstractContextManager:
+        """Return the context in which the report runs the model over the rows."""
+        return self._skipping_padding(training=False)  # before the report's step could be taken for a user's own
 
     # Loading and saving
 

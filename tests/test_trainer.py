@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from transformers import BertForSequenceClassification, EarlyStoppingCallback, Trainer, default_data_collator
 
 from iwfit_hf import InstanceWeightedTrainer, LSTMConfig, LSTMForSequenceClassification, WeightingConfig
+from iwfit_hf.evaluation.passes import predict_batches
 
 from tests.tiny import (
     assert_same_parameters,
@@ -209,7 +210,7 @@ def test_the_report_takes_the_logits_and_the_labels_by_name(tmp_path):
     data = [row | {"topic_labels": 1} for row in rows(extra=True)]
     weighting = WeightingConfig(weight_column="w", id_column="key")
     trainer = fit(tmp_path, bert(TwoLabels), data, weighting=weighting, remove_unused_columns=False)
-    output = trainer.predict_for_report(data, lambda logits, labels: F.cross_entropy(logits, labels, reduction="none"))
+    output = predict_batches(trainer, data, lambda logits, labels: F.cross_entropy(logits, labels, reduction="none"))
     with torch.no_grad():
         logits = trainer.model(**default_data_collator([row | {"topic_labels": 1} for row in rows()]))["logits"]
     expected = F.cross_entropy(logits, torch.tensor([row["labels"] for row in data]), reduction="none")

@@ -10,13 +10,12 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
-from ..data.labels import SINGLE_LABEL
 from ..data.synthetic import write_sample
+from ..evaluation.problems import SingleLabelProblem
 from ..finetuning.config import FineTuningConfig
 from ..jobs.arguments import require_known_metric, training_arguments
-from ..jobs.description import Description, describe, file_digests
 from ..jobs.flags import ComparisonSettings, Flags, RunSettings, TransferSettings
-from ..jobs.folder import require_outside
+from ..jobs.folder import Description, describe, file_digests, require_outside
 from ..jobs.settings import AUTO, Settings
 from ..utils.messages import InputError, listing, say, suggestion, warn
 from ..weighting.config import WeightingConfig
@@ -200,7 +199,7 @@ def _check_run_settings(settings: Settings) -> None:
         raise InputError("A comparison validates after every epoch. Leave out --eval_strategy and --eval_delay.")
     if args.num_train_epochs <= 0 and args.max_steps <= 0:
         raise InputError("--num_train_epochs must be above 0. The method src_only is the one that does not fine-tune.")
-    require_known_metric(args.metric_for_best_model, SINGLE_LABEL, bool(settings.weighting.group_column))
+    require_known_metric(args.metric_for_best_model, SingleLabelProblem([]), bool(settings.weighting.group_column))
 
 
 def _output_folder(flags: Flags) -> Path:

@@ -18,26 +18,27 @@ import pandas as pd
 import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from ..data.labels import PROBLEM_DESCRIPTIONS, SINGLE_LABEL, label_names
+from ..data.labels import SINGLE_LABEL, label_names
 from ..data.options import require_column
 from ..data.repeats import column_values
 from ..data.splits import CLUSTER, with_column
 from ..evaluation.passes import predict_with_trainer
-from ..evaluation.problems import RARE_CLASS_RATIO, output_names, problem_for
+from ..evaluation.problems import RARE_CLASS_RATIO, SingleLabelProblem, output_names, problem_for
 from ..finetuning.layer_groups import frozen
+from ..history.columns import group_names
 from ..jobs import transfer
 from ..jobs.arguments import choose_metric, training_arguments
-from ..jobs.default_model import uses_recipe
-from ..jobs.description import content_digest, describe, file_digests
+from ..jobs.callbacks import set_callbacks
+from ..jobs.defaults import uses_recipe
 from ..jobs.encoding import all_texts, encode
 from ..jobs.flags import Flags, RunSettings
-from ..jobs.heads import match_classes
+from ..jobs.folder import content_digest, describe, file_digests
+from ..jobs.heads import match_outputs
 from ..jobs.settings import Settings
-from ..jobs.stages import add_classifier_callbacks, fine_tuning_arguments
+from ..jobs.stages import fine_tuning_arguments, ready_trainer
 from ..jobs.target import Target
 from ..trainer import InstanceWeightedTrainer
 from ..utils.messages import InputError, listing
-from ..weighting.groups import group_names
 from . import storage
 from .planning import PlannedRun
 
@@ -244,14 +245,14 @@ def measure(run: PlannedRun, settings: Settings, work_dir: Path) -> Measurement:
     """Check the data, count its rows, and time a few steps of training and of scoring."""
     with _prepared(run, settings, work_dir) as ((decided, target, source, backbone), args):
         for flag, data in [("--problem_type", target), ("--source_problem_type", source)]:
-            if data and data.problem != SINGLE_LABEL:
+            if data and not isinstance(data.problem, SingleLabelProblem):
                 raise InputError(
-                    f"A comparison needs one class a row, and this data has {PROBLEM_DESCRIPTIONS[data.problem]}. "
+                    f"A comparison needs one class a row, and this data has {data.problem.description}. "
                     f"Pass {flag} {SINGLE_LABEL}, or compare two models by iwfit evaluate."
                 )
         if settings.job.by:  # A wrong column should stop the command before any run.
             subgroups(target.splits[_scored_split(settings.job)], settings.job.by)
-        arguments, _ = fine_tuning_arguments(backbone, target, args)
+        arguments = fine_tuning_arguments(backbone, target, args)
     rows = arguments["train_dataset"]
     batch_size = args.per_device_train_batch_size
     model = backbone.model.to(args.device)
@@ -325,20 +326,24 @@ def _train_and_score(
     clusters = pd.Series(np.arange(len(scored))).groupby(column_values(scored, CLUSTER)).indices.values()
 
     target = _apply_run_settings(target, job, settings.seed)
-    choose_metric(args, settings, target.problem, target.validates_by_group and method != "stock")
+    by_group = target.validates_by_group and method != "stock"
+    choose_metric(args, settings, target.problem, by_group)
     if source:  # Only the method `all` still has one.
-        match_classes(backbone.model, backbone.labels, list(dict.fromkeys(source.labels)), "Source")
+        labels = column_values(source.splits["train"], "label")
+        match_outputs(backbone.model, backbone.trained, source.problem, labels, "Source")
         backbone = replace(backbone, labels=output_names(backbone.model.config))
-    arguments, test_rows = fine_tuning_arguments(backbone, target, args)
+    arguments = fine_tuning_arguments(backbone, target, args)
+    test_rows = encode(target, "test", backbone.model, backbone.tokenizer)
     if source:
         source_rows = encode(source, "train", backbone.model, backbone.tokenizer)
         arguments["train_dataset"] += [row | dict.fromkeys(target.weighting_columns, 1.0) for row in source_rows]
     arguments["eval_dataset"].sort(key=lambda row: len(row["input_ids"]))  # for less padding
+    set_callbacks(args, job.early_stopping_patience)
     if method == "stock":
         trainer = Trainer(**arguments)
     else:
         trainer = InstanceWeightedTrainer(**arguments, weighting=target.weighting, finetuning=settings.finetuning)
-    add_classifier_callbacks(trainer, patience=job.early_stopping_patience)
+    ready_trainer(trainer, by_group)
     scoring = ScoringCallback(trainer, test_rows, job.test_every_epoch)
     trainer.add_callback(scoring)
 

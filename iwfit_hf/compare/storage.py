@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..jobs.default_model import uses_recipe
-from ..jobs.description import describe
+from ..jobs.defaults import transfer_settings, uses_recipe
 from ..jobs.flags import Flags, RunSettings
+from ..jobs.folder import describe
 from ..jobs.migrations import ADDED_BY_VERSION_3, IN_NAMES_OF_VERSION_1, earlier_defaults
 from ..jobs.settings import Settings
-from ..jobs.transfer import transfer_settings
 from ..utils.files import read_versioned, versioned_json, write_text
 from ..utils.messages import InputError, say
 
@@ -85,7 +84,11 @@ class Release:
         description = describe(settings, digests)
         if self._version == 1:
             description.settings.update({name: settings.flags.get(name) for name in IN_NAMES_OF_VERSION_1})
-        flags = description.without_defaults(RunSettings)
+        switches = ("calibrate", "drop_overlap")  # which a name has if they are on, since version 1 lacked them
+        flags = {
+            name: value for name, value in description.without_defaults(RunSettings).items() if name not in switches
+        }
+        flags |= {name: True for name in switches if settings.flags[name]}
         if self._version < 3:
             return {name: value for name, value in flags.items() if (name, value) not in ADDED_BY_VERSION_3.items()}
         if uses_recipe(settings):  # It replaces a default once the data is read, but not that same value if passed.

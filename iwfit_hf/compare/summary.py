@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from scipy import special, stats
 
-from ..evaluation.epochs import WORST_GROUP_METRIC, worst_group_metrics
 from ..evaluation.intervals import effective_rows
+from ..evaluation.scores import subgroup_accuracies
 from ..utils.files import write_text
 from ..utils.messages import InputError, say
 from . import storage
@@ -130,7 +130,7 @@ def _scores(runs: RunsBySeed, baseline: RunsBySeed, epoch: str, rows: np.ndarray
 def _worst_group_accuracy(run: JsonObject, epoch: str) -> float:
     correct = storage.unpack(run[epoch]["correct"], run["test_rows"])
     subgroups = np.argmax([storage.unpack(run["groups"][name], run["test_rows"]) for name in run["subgroups"]], axis=0)
-    return worst_group_metrics(subgroups, correct)[WORST_GROUP_METRIC]
+    return float(subgroup_accuracies(subgroups, None, correct).accuracy.min())
 
 
 def _summarize_method(by_seed: RunsBySeed, baseline: RunsBySeed, groups: dict[str, np.ndarray]) -> JsonObject:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import datasets
 import numpy as np
@@ -18,7 +19,6 @@ FOLD = "iwfit:fold"  # the column with each row's fold
 NO_FOLD = -1  # for a row that is always trained on, and never scored
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT_ROWS = 10_000
-SPLIT_VERSION = 2  # A job that was started with version 1 must draw the same rows when it goes on.
 
 
 def join_splits(splits: Mapping[str, datasets.Dataset], columns: list[str] | None = None) -> datasets.Dataset:
@@ -48,29 +48,6 @@ def with_clusters(splits: Mapping[str, datasets.Dataset], keep_together: str | N
     return datasets.DatasetDict({name: with_column(splits[name], CLUSTER, part) for name, part in zip(splits, parts)})
 
 
-def _stratified_order(classes: np.ndarray, seed: int, version: int) -> np.ndarray:
-    """Return a random order in which every prefix has about the classes' overall shares.
-
-    Each class is spread evenly over the order, from a start of its own. With one start for all, as in version 1,
-    the classes of one size come all at once.
-    """
-    rng = np.random.default_rng(seed)
-    shuffled = rng.permutation(len(classes))
-    _, classes, sizes = np.unique(classes[shuffled], return_inverse=True, return_counts=True)
-    starts = np.full(len(sizes), 0.5)
-    if version > 1:  # Steps of the golden ratio cover the interval evenly, also among the classes of one size.
-        starts[np.lexsort([rng.random(len(sizes)), sizes])] = (rng.random() + 0.618 * np.arange(len(sizes))) % 1
-    depth = (pd.Series(classes).groupby(classes).cumcount().to_numpy() + starts[classes]) / sizes[classes]
-    return shuffled[depth.argsort(kind="stable")]
-
-
-def sample(split: datasets.Dataset, size: int | None, seed: int, version: int = SPLIT_VERSION) -> datasets.Dataset:
-    """Draw a stratified sample, in the rows' order. A size of None keeps every row."""
-    if size is None or size >= len(split):
-        return split
-    return split.select(np.sort(_stratified_order(strata(split), seed, version)[:size]))
-
-
 def _held_out_size(rows: int) -> int:
     return min(max(round(HELD_OUT_SHARE * rows), 1), MAX_HELD_OUT_ROWS)
 
@@ -81,61 +58,83 @@ def _cluster_strata(row_strata: np.ndarray, cluster_of_row: np.ndarray) -> np.nd
     return row_strata[rarest_first[np.unique(cluster_of_row[rarest_first], return_index=True)[1]]]
 
 
-def complete_splits(
-    splits: datasets.DatasetDict,
-    required: list[str],
-    seed: int,
-    earlier: Mapping[str, np.ndarray] | None = None,
-    clusters: np.ndarray | None = None,
-    version: int = SPLIT_VERSION,
-) -> datasets.DatasetDict:
-    """Cut each missing split out of `train`: stratified, and with each cluster whole in one split.
+@dataclass(frozen=True)
+class Splitter:
+    """Draws stratified samples and splits at random."""
 
-    `clusters` are those of the training rows, by default their near copies. `earlier` has the `text_keys` of an
-    earlier job's splits. Those texts stay in their split with their clusters, and of several splits the last holds.
-    """
-    missing = [name for name in required if name not in splits]
-    if not missing:
-        return splits
-    train = splits["train"]
-    keys = text_keys(train)
-    row_strata = strata(train)
-    if version == 1:  # It kept only exact copies together.
-        clusters = keys
-    _, first_rows, cluster_of_row, sizes = np.unique(
-        find_clusters(train) if clusters is None else clusters,
-        return_index=True,
-        return_inverse=True,
-        return_counts=True,
-    )
-    classes = row_strata[first_rows] if version == 1 else _cluster_strata(row_strata, cluster_of_row)
-    order = _stratified_order(classes, seed, version)
-    names = [*missing, "train"]
-    split_of_cluster = np.full(len(sizes), names.index("train"))
-    for name, earlier_keys in (earlier or {}).items():
-        known = cluster_of_row[pd.Series(keys).isin(earlier_keys).to_numpy()]
-        split_of_cluster[known] = names.index(name if name in names else "train")
-        order = order[~np.isin(order, known)]
-    size = max(_held_out_size(sizes[order].sum()), int(np.median(sizes)))
-    # Training keeps a cluster of every class, and any cluster so large that it would be more than a split.
-    places = np.full(len(sizes), -1)
-    places[order] = np.arange(len(order))
-    members = first_rows if version == 1 else slice(None)
-    last_places = pd.Series(places[cluster_of_row[members]]).groupby(row_strata[members]).max()
-    order = order[~np.isin(places[order], last_places) & (sizes[order] <= size)]
-    split_of_cluster[order] = np.minimum((sizes[order].cumsum() - 1) // size, names.index("train"))
-    result = datasets.DatasetDict(splits)
-    for index, name in enumerate(names):
-        rows = np.flatnonzero(split_of_cluster[cluster_of_row] == index)
-        if not len(rows):
-            raise InputError(
-                f"{_describe(row_strata, sizes)} are too few to cut out a {name} split, which can have none that the "
-                "starting model was trained on. Add rows."
-            )
-        result[name] = train.select(rows)
-    held_out = listing(f"{len(result[name]):,} {name}" for name in missing)
-    say(f"Held out {held_out} rows from those, stratified, with seed {seed}")
-    return result
+    seed: int
+
+    def class_starts(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return a start from 0 to 1 for each class. With one for all, the classes of one size would come at once."""
+        starts = np.zeros(len(sizes))
+        # Steps of the golden ratio cover the interval evenly, also among the classes of one size.
+        starts[np.lexsort([rng.random(len(sizes)), sizes])] = (rng.random() + 0.618 * np.arange(len(sizes))) % 1
+        return starts
+
+    def clusters_and_strata(
+        self, rows: datasets.Dataset, clusters: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return find_clusters(rows) if clusters is None else clusters, strata(rows)
+
+    def _stratified_order(self, classes: np.ndarray) -> np.ndarray:
+        """Return a random order over which each class is spread evenly, so every prefix has about their shares."""
+        rng = np.random.default_rng(self.seed)
+        shuffled = rng.permutation(len(classes))
+        _, classes, sizes = np.unique(classes[shuffled], return_inverse=True, return_counts=True)
+        places = pd.Series(classes).groupby(classes).cumcount().to_numpy() + self.class_starts(sizes, rng)[classes]
+        return shuffled[(places / sizes[classes]).argsort(kind="stable")]
+
+    def sample(self, split: datasets.Dataset, size: int | None) -> datasets.Dataset:
+        """Draw a sample, in the rows' order. A size of None keeps every row."""
+        if size is None or size >= len(split):
+            return split
+        return split.select(np.sort(self._stratified_order(strata(split))[:size]))
+
+    def complete(
+        self,
+        splits: datasets.DatasetDict,
+        required: list[str],
+        earlier: Mapping[str, np.ndarray] | None = None,
+        clusters: np.ndarray | None = None,
+    ) -> datasets.DatasetDict:
+        """Cut each missing split out of `train`: stratified, and with each cluster whole in one split.
+
+        `clusters` are those of the training rows, by default their near copies. `earlier` has the `text_keys` of an
+        earlier job's splits. Those texts stay in their split with their clusters. Of several splits the last holds.
+        """
+        missing = [name for name in required if name not in splits]
+        if not missing:
+            return splits
+        train = splits["train"]
+        keys = text_keys(train)
+        clusters, row_strata = self.clusters_and_strata(train, clusters)
+        _, cluster_of_row, sizes = np.unique(clusters, return_inverse=True, return_counts=True)
+        order = self._stratified_order(_cluster_strata(row_strata, cluster_of_row))
+        names = [*missing, "train"]
+        split_of_cluster = np.full(len(sizes), names.index("train"))
+        for name, earlier_keys in (earlier or {}).items():
+            known = cluster_of_row[pd.Series(keys).isin(earlier_keys).to_numpy()]
+            split_of_cluster[known] = names.index(name if name in names else "train")
+            order = order[~np.isin(order, known)]
+        size = max(_held_out_size(sizes[order].sum()), int(np.median(sizes)))
+        # Training keeps a cluster of every class, and any cluster so large that it would be more than a split.
+        places = np.full(len(sizes), -1)
+        places[order] = np.arange(len(order))
+        last_places = pd.Series(places[cluster_of_row]).groupby(row_strata).max()
+        order = order[~np.isin(places[order], last_places) & (sizes[order] <= size)]
+        split_of_cluster[order] = np.minimum((sizes[order].cumsum() - 1) // size, names.index("train"))
+        result = datasets.DatasetDict(splits)
+        for index, name in enumerate(names):
+            rows = np.flatnonzero(split_of_cluster[cluster_of_row] == index)
+            if not len(rows):
+                raise InputError(
+                    f"{_describe(row_strata, sizes)} are too few to cut out a {name} split, which can have none that "
+                    "the starting model was trained on. Add rows."
+                )
+            result[name] = train.select(rows)
+        held_out = listing(f"{len(result[name]):,} {name}" for name in missing)
+        say(f"Held out {held_out} rows from those, stratified, with seed {self.seed}")
+        return result
 
 
 def assign_folds(rows: datasets.Dataset, clusters: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Scores the validation rows after each epoch, and chooses the best epoch: by a metric, or by the worst group."""
+"""Scores the validation rows within Trainer's evaluation: by a problem type's metrics, and by the worst group."""
 
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
@@ -10,19 +10,15 @@ import datasets
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
-from transformers import EvalPrediction, Trainer, TrainerCallback, TrainerState, TrainingArguments
-from transformers.trainer_utils import EvalLoopOutput, unwrap_peft_model
+from transformers import EvalPrediction, Trainer
+from transformers.trainer_utils import EvalLoopOutput
 
 from ..history import columns
 from ..utils.messages import say
-from ..utils.workarounds import replaced
-from ..weighting.groups import class_ids, read_groups, subgroup_ids
-from .problems import Problem
-from .scores import Predictions, subgroup_accuracies
-
-WORST_GROUP_METRIC = "worst_group_accuracy"
-SMOOTHED_METRIC = "smoothed_worst_group_accuracy"
-PRIOR_ROWS = 25
+from ..utils.workarounds import model_of, replaced
+from ..weighting.fixed import class_ids
+from .problems import SMOOTHED_METRIC, Problem
+from .scores import worst_group_metrics
 
 
 @cache
@@ -66,46 +62,8 @@ class ComputeMetrics:
         return metric.compute(predictions=self.problem.decode_logits(logits), references=true)
 
 
-def epoch_score(problem: Problem, metric: str, predictions: Predictions) -> tuple[float, float]:
-    """Return what ranks an epoch by that metric, the higher the better. Ties go to the lower loss."""
-    true = problem.decode_labels(predictions.labels)
-    loss = problem.loss(true, predictions.logits)
-    if metric == "loss":
-        return -loss, -loss
-    return np.nan_to_num(problem.compute_metric(metric, true, problem.decode_logits(predictions.logits))), -loss
-
-
-class LowerLossBreaksTies(TrainerCallback):
-    """Makes an evaluation the best one if it ties with the best so far, at a lower loss. Trainer keeps the first."""
-
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: Any, metrics: dict, **__: Any) -> None:
-        if not args.metric_for_best_model or state.best_metric is None:
-            return
-        metric = "eval_" + args.metric_for_best_model.removeprefix("eval_")
-        tied = [entry for entry in state.log_history if entry.get(metric) == state.best_metric]
-        earlier_losses = [entry["eval_loss"] for entry in tied if entry["step"] < state.global_step]
-        is_tied = metrics.get(metric) == state.best_metric and earlier_losses
-        if is_tied and metrics["eval_loss"] < min(earlier_losses):
-            # Trainer compares the metric next, and takes one that is better by the smallest margin.
-            state.best_metric = float(np.nextafter(state.best_metric, -np.inf if args.greater_is_better else np.inf))
-
-
-# The worst group
-
-
-def worst_group_metrics(subgroups: np.ndarray, correct: np.ndarray) -> dict[str, float]:
-    """Return the lowest accuracy of any subgroup, as it is and smoothed. The smoothed one chooses the best epoch.
-
-    The accuracy of a few rows is mostly chance, and often highest before the model has learnt much. So smoothing gives
-    each subgroup `PRIOR_ROWS` more rows that have the overall accuracy, which hardly moves a large one.
-    """
-    table = subgroup_accuracies(subgroups, None, correct)
-    smoothed = (table.accuracy * table.rows + PRIOR_ROWS * correct.mean()) / (table.rows + PRIOR_ROWS)
-    return {WORST_GROUP_METRIC: float(table.accuracy.min()), SMOOTHED_METRIC: float(smoothed.min())}
-
-
-def _validation_subgroups(trainer: Trainer, dataset: columns.AnyDataset, column: str) -> tuple[np.ndarray, ...] | None:
-    """Return each row's subgroup and class, or None if the data set does not have both."""
+def _groups_and_classes(trainer: Trainer, dataset: columns.AnyDataset, column: str) -> tuple[np.ndarray, ...] | None:
+    """Return each row's group and class, or None if the data set does not have both."""
     if isinstance(dataset, str):
         dataset = trainer.eval_dataset[dataset]
     elif dataset is None:
@@ -115,10 +73,8 @@ def _validation_subgroups(trainer: Trainer, dataset: columns.AnyDataset, column:
         return None
     if not columns.has_column(dataset, column):
         return None
-    labels = class_ids(dataset, unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model)))
-    if labels is None:
-        return None
-    return subgroup_ids(read_groups(dataset, column), labels), labels
+    labels = class_ids(dataset, model_of(trainer))
+    return None if labels is None else (columns.read_groups(dataset, column), labels)
 
 
 def _choose_by_worst_group(trainer: Trainer, run_cleanup: ExitStack) -> None:
@@ -135,11 +91,11 @@ def scoring_worst_group(
     trainer: Trainer, dataset: columns.AnyDataset, column: str | None, run_cleanup: ExitStack
 ) -> Iterator[None]:
     """Add the metrics to `Trainer.evaluate(dataset)`, if the rows have that column and one class each."""
-    subgroups_and_labels = _validation_subgroups(trainer, dataset, column) if column else None
-    if subgroups_and_labels is None:
+    groups_and_classes = _groups_and_classes(trainer, dataset, column) if column else None
+    if groups_and_classes is None:
         yield
         return
-    subgroups, labels = subgroups_and_labels
+    groups, labels = groups_and_classes
     predictions: list[np.ndarray] = []
     prediction_step = trainer.prediction_step
     evaluation_loop = trainer.evaluation_loop
@@ -156,7 +112,7 @@ def scoring_worst_group(
         has_label = labels >= 0
         if predictions and has_label.any():
             correct = np.concatenate(predictions)[: len(labels)] == labels
-            for name, value in worst_group_metrics(subgroups[has_label], correct[has_label]).items():
+            for name, value in worst_group_metrics(groups[has_label], labels[has_label], correct[has_label]).items():
                 output.metrics[f"{metric_key_prefix}_{name}"] = value
             if metric_key_prefix == "eval":
                 _choose_by_worst_group(trainer, run_cleanup)

@@ -1,16 +1,20 @@
-"""The two ways to get a classifier's logits for tokenized rows: with a trainer, and without."""
+"""The two ways to get a model's logits for tokenized rows: with a trainer, and without."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import send_to_device
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedModel, Trainer
+from transformers.trainer_utils import PredictionOutput
 
 from ..padding import skipping_padding
-from ..utils.workarounds import predict_with_step
+from ..step.tasks import find_labels, find_logits
+from ..utils.workarounds import label_name_of, replaced
 
 
 def _by_length(rows: Sequence[Mapping]) -> np.ndarray:
@@ -18,17 +22,42 @@ def _by_length(rows: Sequence[Mapping]) -> np.ndarray:
     return np.argsort([len(row["input_ids"]) for row in rows], kind="stable")
 
 
-def predict_with_trainer(trainer: Trainer, rows: Sequence[Mapping]) -> np.ndarray:
-    """Return the logits in the rows' order, in every process. It has no effect on later training."""
-    order = _by_length(rows)
-    with torch.random.fork_rng(devices=[]):  # a data loader draws a number, which would change later dropout
-        batches = predict_with_step(trainer, [rows[index] for index in order], trainer.prediction_step).predictions
+def predict_batches(trainer: Trainer, rows: Any, summarize: Callable[[Tensor, Tensor], Tensor]) -> PredictionOutput:
+    """Run Trainer's prediction loop over the rows in their order, and keep `summarize(logits, labels)` of each batch.
+
+    In every process, the output holds lists of batches, or None if the rows have no labels. Later training is as it
+    would have been.
+    """
+
+    @torch.no_grad()
+    def step(model: nn.Module, inputs: dict, *_: object, **__: object) -> tuple:
+        inputs = trainer._prepare_inputs(inputs)  # noqa: SLF001 (as Trainer's own step does)
+        labels = find_labels(inputs, label_name_of(trainer))
+        if labels is None:
+            return None, None, None
+        with trainer.compute_loss_context_manager():
+            logits = find_logits(trainer.compute_loss(model, inputs, return_outputs=True)[1])
+        return (None, None, None) if logits is None else (None, summarize(logits, labels), labels)
+
+    # By default the loop follows the training's sampling strategy, and copies all earlier batches to append a new one.
+    with (
+        replaced(trainer.args, train_sampling_strategy="sequential", dataloader_drop_last=False),
+        replaced(trainer.args, prediction_loss_only=False, eval_do_concat_batches=False, batch_eval_metrics=False),
+        replaced(trainer, prediction_step=step, compute_metrics=None, preprocess_logits_for_metrics=None),
+        torch.random.fork_rng(devices=[]),  # a data loader draws a number, which would change later dropout
+    ):
+        output = Trainer.predict(trainer, rows)  # a subclass's own may need more arguments, or generate
     if trainer.state.global_step == 0:
         with suppress(AttributeError):
             del trainer.model_preparation_time  # it would join every later log
-    # Some backbones return hidden states beside their logits.
-    logits = np.concatenate([batch[0] if isinstance(batch, tuple) else batch for batch in batches])
-    return logits[order.argsort()]
+    return output
+
+
+def predict_with_trainer(trainer: Trainer, rows: Sequence[Mapping]) -> np.ndarray:
+    """Return a classifier's logits in the rows' order, by `predict_batches`."""
+    order = _by_length(rows)
+    output = predict_batches(trainer, [rows[index] for index in order], lambda logits, _: logits)
+    return np.concatenate(output.predictions)[order.argsort()]
 
 
 @torch.no_grad()

@@ -19,22 +19,26 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import LinearSVC
 from transformers import PreTrainedConfig
 
-from ..data.labels import (
-    MULTI_LABEL,
-    PROBLEM_DESCRIPTIONS,
-    REGRESSION,
-    SINGLE_LABEL,
-    dataset_problem_type,
-    label_names,
-    model_problem_type,
-)
+from ..data.labels import PROBLEM_DESCRIPTIONS, dataset_problem_type, label_names, model_problem_type
+from ..data.spelling import label_finder
+from ..step.tasks import MultiLabel, Regression, SingleLabel, Task
 from ..weighting.config import WeightingConfig
 from .calibration import Calibration, fit_rare_class_offsets, fit_review_thresholds, fit_scaling
-from .intervals import accuracy_interval, error_totals, macro_f1_totals, paired_accuracy_interval, resampled_interval
+from .intervals import (
+    accuracy_interval,
+    effective_rows,
+    error_totals,
+    macro_f1_totals,
+    paired_accuracy_interval,
+    resampled_interval,
+    wilson_interval,
+)
 
 Metric = Callable[[np.ndarray, np.ndarray], float]  # of the references and the predictions
 ClassIds = Sequence[int] | Mapping[int, int]  # the model's id for each of the data's classes
 
+WORST_GROUP_METRIC = "worst_group_accuracy"
+SMOOTHED_METRIC = "smoothed_worst_group_accuracy"
 RARE_CLASS_RATIO = 5  # a class is rare if the largest has this many times its rows
 SKEWED_SHARE = 0.2  # the classes are skewed if this share of them is rare
 CONFIDENCE_BINS = 10
@@ -107,18 +111,25 @@ class Problem(ABC):
     id, a boolean for each label, or a score in the units of the user's data.
     """
 
-    name: ClassVar[str]
+    task: ClassVar[Task]  # which computes the rows' losses in training
     has_classes: ClassVar[bool]
     metrics: ClassVar[dict[str, Metric]]  # the first is the main metric
     epoch_metrics: ClassVar[list[str]]  # those that can choose the best epoch, with the default first
+    group_metrics: ClassVar[list[str]] = []  # likewise, and before those, if the validation rows have groups
     compared_metrics: ClassVar[list[str]]  # those that two models' difference is given for
     summary_metrics: ClassVar[list[str]]  # those that a job's summary gives beside the main one
     main_title: ClassVar[str]
+    max_loss: ClassVar[float]  # from which training has diverged
     pipeline_arguments: ClassVar[str] = ""  # what a call of `pipeline` needs beside the text
 
     output_names: Sequence[str]
     calibration: Calibration = field(default_factory=Calibration)
     scale: Scale = field(default_factory=Scale)
+
+    @property
+    def name(self) -> str:
+        """The `problem_type` of a model's config."""
+        return self.task.name
 
     @property
     def description(self) -> str:
@@ -128,12 +139,19 @@ class Problem(ABC):
     def main_metric(self) -> str:
         return next(iter(self.metrics))
 
-    @classmethod
-    def epoch_metric(cls, counts: LabelCounts) -> str:
+    def epoch_metric(self, counts: LabelCounts) -> str:
         """Return the metric that chooses the best epoch by default."""
-        return cls.epoch_metrics[0]
+        return self.epoch_metrics[0]
+
+    @abstractmethod
+    def kept_outputs(self, trained: "Problem") -> dict[str, list[int]]:
+        """For each output's name, return the outputs of an already trained model that it can start from."""
 
     # Labels and logits
+
+    def class_ids(self, names: Sequence[str]) -> list[int]:
+        """Return the output for each of the data's classes."""
+        return []
 
     @abstractmethod
     def encode(self, label: Any, ids: ClassIds) -> Any:
@@ -202,6 +220,10 @@ class Problem(ABC):
         self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None, variance_factor: float
     ) -> list[float]: ...
 
+    def interval_from_score(self, score: float, clusters: np.ndarray | None, rows: int) -> list[float] | None:
+        """Return an interval for the main metric, if its value is enough to tell one."""
+        return None
+
     @abstractmethod
     def difference_interval(
         self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
@@ -220,8 +242,8 @@ class Problem(ABC):
         """Compute what `iwfit evaluate` gives beyond a job's results."""
         return {}
 
-    def subgroup_classes(self, true: np.ndarray) -> np.ndarray | None:
-        """Return each row's class by name, if the worst group is a group's worst class."""
+    def row_classes(self, true: np.ndarray) -> np.ndarray | None:
+        """Return each row's class by name, if a row has just one."""
         return None
 
     @abstractmethod
@@ -240,7 +262,9 @@ class ClassificationProblem(Problem):
     has_classes = True
     compared_metrics = ["accuracy", "macro_f1"]
     summary_metrics = ["macro_f1"]
+    max_loss = 700  # The exponential of a larger cross-entropy overflows, and no model that learns comes near it.
     weighted_metric: ClassVar[str]  # judges a model that was trained with class weights
+    label_form: ClassVar[str]  # in which `TextClassifier` gives a row's labels
 
     @abstractmethod
     def probabilities(self, logits: np.ndarray) -> np.ndarray: ...
@@ -260,6 +284,18 @@ class ClassificationProblem(Problem):
     @abstractmethod
     def _prior_logits(self, rows: np.ndarray) -> np.ndarray:
         """Return the logits of a model that knows only how many rows each class has."""
+
+    def kept_outputs(self, trained: Problem) -> dict[str, list[int]]:
+        find = label_finder(trained.output_names)
+        matches = {name: find(name) for name in self.output_names}
+        return {
+            name: [row for row, old in enumerate(trained.output_names) if old == match]
+            for name, match in matches.items()
+        }
+
+    def class_ids(self, names: Sequence[str]) -> list[int]:
+        outputs = {name: output for output, name in enumerate(self.output_names)}
+        return [outputs[name] for name in names]
 
     def _by_output(self, values: Mapping[str, float], default: float = 0.0) -> np.ndarray:
         return np.array([values.get(name, default) for name in self.output_names], np.float32)
@@ -341,6 +377,10 @@ class ClassificationProblem(Problem):
     ) -> list[float]:
         return accuracy_interval(self.correct(true, predicted), clusters, variance_factor)
 
+    def interval_from_score(self, score: float, clusters: np.ndarray | None, rows: int) -> list[float]:
+        # Which rows were right is not known, so each cluster's rows count as alike.
+        return wilson_interval(score, effective_rows(np.zeros(rows), clusters))
+
     def difference_interval(
         self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
     ) -> list[float]:
@@ -393,20 +433,21 @@ def _f1(true: np.ndarray, predicted: np.ndarray, average: str) -> float:
 
 
 class SingleLabelProblem(ClassificationProblem):
-    name = SINGLE_LABEL
+    task = SingleLabel()
     metrics = {
         "accuracy": sklearn_metrics.accuracy_score,
         "macro_f1": partial(_f1, average="macro"),
         "balanced_accuracy": sklearn_metrics.balanced_accuracy_score,
     }
     epoch_metrics = ["accuracy", "macro_f1", "balanced_accuracy", "loss"]
+    group_metrics = [SMOOTHED_METRIC, WORST_GROUP_METRIC]
     weighted_metric = "balanced_accuracy"
+    label_form = "labels"
     main_title = "Accuracy"
 
-    @classmethod
-    def epoch_metric(cls, counts: LabelCounts) -> str:
+    def epoch_metric(self, counts: LabelCounts) -> str:
         if counts.weights:
-            return cls.weighted_metric
+            return self.weighted_metric
         return "macro_f1" if counts.is_skewed else "accuracy"
 
     def encode(self, label: int, ids: ClassIds) -> int:
@@ -441,7 +482,7 @@ class SingleLabelProblem(ClassificationProblem):
         ]
         return super().detailed_metrics(true, logits) | {"confusions": confusions}
 
-    def subgroup_classes(self, true: np.ndarray) -> np.ndarray:
+    def row_classes(self, true: np.ndarray) -> np.ndarray:
         return np.array(self.output_names)[true]
 
     def linear_model(self, counts: LabelCounts) -> BaseEstimator:
@@ -449,7 +490,7 @@ class SingleLabelProblem(ClassificationProblem):
 
 
 class MultiLabelProblem(ClassificationProblem):
-    name = MULTI_LABEL
+    task = MultiLabel()
     metrics = {
         "accuracy": sklearn_metrics.accuracy_score,
         "macro_f1": partial(_f1, average="macro"),
@@ -457,12 +498,12 @@ class MultiLabelProblem(ClassificationProblem):
     }
     epoch_metrics = ["loss", "accuracy", "macro_f1", "micro_f1"]  # whole sets of labels are seldom right
     weighted_metric = "macro_f1"
+    label_form = "lists"
     main_title = "Accuracy of whole sets of labels"
     pipeline_arguments = ", top_k=None"
 
-    @classmethod
-    def epoch_metric(cls, counts: LabelCounts) -> str:
-        return cls.weighted_metric if counts.weights else "loss"
+    def epoch_metric(self, counts: LabelCounts) -> str:
+        return self.weighted_metric if counts.weights else "loss"
 
     def balanced_weight(self, rows: int, all_rows: int) -> float:
         return max(all_rows - rows, 1) / rows
@@ -506,7 +547,7 @@ class MultiLabelProblem(ClassificationProblem):
 
 
 class RegressionProblem(Problem):
-    name = REGRESSION
+    task = Regression()
     has_classes = False
     metrics = {
         "rmse": sklearn_metrics.root_mean_squared_error,
@@ -519,6 +560,10 @@ class RegressionProblem(Problem):
     compared_metrics = ["rmse", "mae"]
     summary_metrics = ["pearson", "mae"]
     main_title = "The root mean squared error (RMSE), where lower is better"
+    max_loss = np.inf  # One large score makes a squared error of any size.
+
+    def kept_outputs(self, trained: Problem) -> dict[str, list[int]]:
+        return {"score": [0] if trained.name == self.name and len(trained.output_names) == 1 else []}
 
     def encode(self, label: float, ids: ClassIds) -> np.float32:
         return np.float32((label - self.scale.centre) / self.scale.spread)
@@ -561,9 +606,7 @@ class RegressionProblem(Problem):
 
 
 PROBLEMS: dict[str, type[Problem]] = {
-    SINGLE_LABEL: SingleLabelProblem,
-    MULTI_LABEL: MultiLabelProblem,
-    REGRESSION: RegressionProblem,
+    problem.task.name: problem for problem in (SingleLabelProblem, MultiLabelProblem, RegressionProblem)
 }
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from .intervals import OUT_OF_FOLD_VARIANCE
-from .problems import Problem
+from .problems import SMOOTHED_METRIC, WORST_GROUP_METRIC, Problem
 
+PRIOR_ROWS = 25
 ERRORS = ("rmse", "mae", "loss")  # the metrics of which less is better
 TITLES = {
     "accuracy": "accuracy",
@@ -41,12 +42,8 @@ class Predictions:
         return cls(np.array([row["labels"] for row in rows]), logits, clusters, out_of_fold)
 
     def __getitem__(self, rows: np.ndarray) -> "Predictions":
-        return Predictions(
-            self.labels[rows],
-            self.logits[rows],
-            None if self.clusters is None else self.clusters[rows],
-            self.out_of_fold,
-        )
+        clusters = None if self.clusters is None else self.clusters[rows]
+        return Predictions(self.labels[rows], self.logits[rows], clusters, self.out_of_fold)
 
 
 def format_metric(name: str, value: float) -> str:
@@ -81,10 +78,35 @@ def score(problem: Problem, predictions: Predictions) -> dict[str, Any]:
 
 
 def subgroup_accuracies(groups: np.ndarray, labels: np.ndarray | None, correct: np.ndarray) -> pd.DataFrame:
-    """Return the `group`, `class`, `rows` and `accuracy` of each subgroup, with the worst first."""
+    """Return the `rows` and `accuracy` of each subgroup, the worst first. A subgroup is a `group` and a `class`."""
     keys = {"group": groups} if labels is None else {"group": groups, "class": labels}
     table = pd.DataFrame({**keys, "correct": correct}).groupby(list(keys)).correct.agg(rows="size", accuracy="mean")
     return table.reset_index().sort_values(["accuracy", "rows"], ascending=[True, False], kind="stable")
+
+
+def worst_group_metrics(groups: np.ndarray, labels: np.ndarray | None, correct: np.ndarray) -> dict[str, float]:
+    """Return the lowest accuracy of any subgroup, as it is and smoothed. The smoothed one chooses the best epoch.
+
+    The accuracy of a few rows is mostly chance, and often highest before the model has learnt much. So smoothing gives
+    each subgroup `PRIOR_ROWS` more rows that have the overall accuracy, which hardly moves a large one.
+    """
+    table = subgroup_accuracies(groups, labels, correct)
+    smoothed = (table.accuracy * table.rows + PRIOR_ROWS * correct.mean()) / (table.rows + PRIOR_ROWS)
+    return {WORST_GROUP_METRIC: float(table.accuracy.min()), SMOOTHED_METRIC: float(smoothed.min())}
+
+
+def epoch_score(
+    problem: Problem, metric: str, predictions: Predictions, groups: np.ndarray | None = None
+) -> tuple[float, float]:
+    """Return an epoch's score by that metric, the higher the better, and its loss."""
+    true = problem.decode_labels(predictions.labels)
+    predicted = problem.decode_logits(predictions.logits)
+    loss = problem.loss(true, predictions.logits)
+    if metric == "loss":
+        return -loss, loss
+    if groups is not None and metric in problem.group_metrics:
+        return worst_group_metrics(groups, true, predicted == true)[metric], loss
+    return np.nan_to_num(problem.compute_metric(metric, true, predicted)), loss
 
 
 def score_groups(problem: Problem, predictions: Predictions, groups: np.ndarray) -> dict[str, Any]:
@@ -99,7 +121,7 @@ def score_groups(problem: Problem, predictions: Predictions, groups: np.ndarray)
     order = sorted(by_group, key=lambda name: by_group[name][main], reverse=main in ERRORS)
     metrics: dict[str, Any] = {"groups": {name: by_group[name] for name in order}}
     worst = by_group[order[0]][main]
-    classes = problem.subgroup_classes(true)
+    classes = problem.row_classes(true)
     if classes is not None:
         subgroups = subgroup_accuracies(groups, classes, predicted == true)
         metrics["groups_by_class"] = subgroups.to_dict("records")

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers.trainer_utils import unwrap_peft_model
 
-from ..history.table import RowHistory
 from ..step.tasks import LossInputs, RowScores
 from ..utils.messages import InputError
 from ..utils.workarounds import sparse_embedding_gradients
-from .technique import Technique
+from . import Technique
 
 _REMEDY = "so its rows cannot be perturbed. Set adversarial=0."
 
@@ -102,8 +101,8 @@ class AdversarialPass(Technique):
     def _transpose_if_time_major(self, vectors: Tensor) -> Tensor:
         return vectors.transpose(0, 1) if self.is_time_major else vectors
 
-    def extra_row_loss(self, inputs: LossInputs, scores: RowScores, history: RowHistory) -> None:
-        """Add no loss, but keep each row's radius and each token's row for `_compute_perturbation`."""
+    def on_scored(self, inputs: LossInputs, scores: RowScores) -> None:
+        """Keep each row's radius and each token's row for `_compute_perturbation`."""
         self.num_rows = inputs.num_rows
         self.token_rows = None if inputs.is_unpadded else inputs.token_rows
         losses = scores.unsmoothed.detach().nan_to_num().clamp(min=0)

@@ -13,8 +13,8 @@ from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..utils.files import atomically
 from ..utils.messages import InputError, refuse_newer_format, warn
+from . import Technique
 from .layer_groups import named_parameters
-from .technique import Technique
 
 FORMAT_VERSION = 1
 FILE_NAME = "parameter_average.safetensors"

@@ -23,15 +23,22 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from ..history import columns
 from ..history.table import HistoryTable, trust_from_margins
+from ..step.tasks import LossInputs, MultiLabel, Regression, SingleLabel, SoftLabels, likely_tasks
 from ..utils.messages import InputError
 from ..utils.tensors import preserved_random_state
 from ..weighting import fixed
-from ..weighting.config import WeightingConfig
+from ..weighting.config import WeightingConfig, refuse_unsuited
 from . import head_solvers
 from .head_solvers import Head, HeadData
 
 MAX_ROWS = 10_000
 Collator = Callable[[list], Mapping[str, Any]]
+_SOLVERS: dict[str, Callable[[HeadData, Head], Head]] = {  # by the task's name
+    SingleLabel.name: head_solvers.fit_single_label,
+    SoftLabels.name: head_solvers.fit_single_label,
+    MultiLabel.name: head_solvers.fit_multi_label,
+    Regression.name: head_solvers.fit_regression,
+}
 
 
 def fit_head(
@@ -61,21 +68,30 @@ def fit_head(
             data = replace(data, weights=torch.from_numpy(weights[sample]).float())
         offsets = fixed.group_offsets(rows, base_model, weighting, layer.out_features)
         if offsets is not None:
-            data = replace(data, logit_offsets=torch.from_numpy(offsets.by_group[offsets.groups[sample]]).float())
+            row_groups, by_group = offsets
+            data = replace(data, logit_offsets=torch.from_numpy(by_group[row_groups[sample]]).float())
         is_confirmed = fixed.confirmed_rows(rows) if weighting.rule == "noise_robust" else None
         current = Head(
             _read(layer.weight), torch.zeros(layer.out_features) if layer.bias is None else _read(layer.bias)
         )
 
-    config = getattr(base_model, "config", None)
-    problem_type = _problem_type(getattr(config, "problem_type", None), data.labels, layer.out_features)
-    class_weights = None
-    if weighting.class_weights is not None and problem_type != "regression":
-        id2label = getattr(config, "id2label", None) or {}
-        by_class = fixed.class_weights(weighting.class_weights, dataset, id2label, layer.out_features)
-        class_weights = torch.from_numpy(by_class).float()
-    if problem_type == "single_label_classification":
-        data = _with_class_ids(data, layer.out_features, class_weights)
+    problem_type = getattr(getattr(base_model, "config", None), "problem_type", None)
+    tasks = likely_tasks(
+        LossInputs(current.logits(data.features), data.labels, len(sample), problem_type=problem_type)
+    )
+    if not tasks:
+        raise InputError(
+            f"fit_head_first cannot fit {layer.out_features} outputs to {data.labels.shape[1]} labels a row. Check "
+            "num_labels, or turn it off."
+        )
+    task = tasks[0]
+    refuse_unsuited(weighting, task)
+    class_weights = fixed.class_weights(dataset, base_model, weighting, layer.out_features)
+    if class_weights is not None:
+        data = replace(data, class_weights=torch.from_numpy(class_weights).float())
+    class_ids = task.class_ids(data.labels)
+    if class_ids is not None:
+        data = _with_class_ids(data, class_ids, layer.out_features)
     is_used = data.weights > 0
     if not is_used.any():
         raise InputError("fit_head_first found no row with both a label and a weight. Check the labels and weights.")
@@ -90,16 +106,12 @@ def fit_head(
     head = None
     margins = np.full(len(rows), np.nan, np.float32)
     if args.process_index == 0:
-        if problem_type == "regression":
-            head = head_solvers.fit_regression(data)
-        elif problem_type == "multi_label_classification":
-            head = head_solvers.fit_multi_label(data, current, class_weights)
-        else:
-            if is_confirmed is not None:
-                judged = head_solvers.out_of_fold_margins(data, layer.out_features)
-                margins[sample] = judged.numpy()
-                data = _weighted_by_trust(data, judged, torch.from_numpy(is_confirmed[sample]))
-            head = head_solvers.fit_single_label(data, current)
+        if is_confirmed is not None:
+            judged = head_solvers.out_of_fold_margins(data, layer.out_features)
+            margins[sample] = judged.numpy()
+            data = _weighted_by_trust(data, judged, torch.from_numpy(is_confirmed[sample]))
+        head = _SOLVERS[task.name](data, current)
+        if class_ids is not None:
             head = Head(scale * head.weight, scale * head.bias)
     head, margins = broadcast_object_list([head, margins])
     _assign(layer.weight, head.weight)
@@ -110,21 +122,12 @@ def fit_head(
         table.start_trust(margins[:known], is_confirmed[:known])
 
 
-def _problem_type(configured: str | None, labels: Tensor, num_labels: int) -> str:
-    if configured == "regression" or (configured is None and num_labels == 1):
-        return "regression"
-    if labels.shape[1] == num_labels and configured != "single_label_classification":
-        return "multi_label_classification"
-    return "single_label_classification"
-
-
-def _with_class_ids(data: HeadData, num_classes: int, class_weights: Tensor | None) -> HeadData:
-    """Turn the labels, which may be soft, into class ids, and weight each row by its class."""
-    labels = data.labels[:, 0].long() if data.labels.shape[1] == 1 else data.labels.argmax(1)
+def _with_class_ids(data: HeadData, labels: Tensor, num_classes: int) -> HeadData:
+    """Give the rows those labels, and weight each row by its class."""
     columns.check_labels(labels.numpy(), num_classes, range(len(labels)))
     weights = data.weights.where(labels >= 0, 0)
-    if class_weights is not None:
-        weights = weights * class_weights[labels.clamp(min=0)]
+    if data.class_weights is not None:
+        weights = weights * data.class_weights[labels.clamp(min=0)]
     return replace(data, labels=labels, weights=weights)
 
 

@@ -46,6 +46,7 @@ class HeadData:
         dropout: The rate of the dropout that training applies to the features.
         has_bias: Whether the layer has a bias. If not, the fitted one is 0.
         logit_offsets: What training adds to the logits of each row and class.
+        class_weights: For multi-label rows, the weight of each label's positive term.
     """
 
     features: Tensor
@@ -54,6 +55,7 @@ class HeadData:
     dropout: float = 0.0
     has_bias: bool = True
     logit_offsets: Tensor | None = None
+    class_weights: Tensor | None = None
 
     def select(self, rows: Tensor) -> "HeadData":
         offsets = None if self.logit_offsets is None else self.logit_offsets[rows]
@@ -174,7 +176,7 @@ def out_of_fold_margins(data: HeadData, num_classes: int) -> Tensor:
     return margins.nan_to_num(torch.nan, neginf=torch.nan)
 
 
-def fit_multi_label(data: HeadData, current: Head, positive_weights: Tensor | None = None) -> Head:
+def fit_multi_label(data: HeadData, current: Head) -> Head:
     """Fit a logistic regression for each label.
 
     A label that no row has keeps its `current` weight, and its bias only falls as far as the rows demand.
@@ -183,7 +185,7 @@ def fit_multi_label(data: HeadData, current: Head, positive_weights: Tensor | No
     labels = data.labels[:, ~is_absent]
     smoothing = 0.5 / len(labels) * (labels == 1).all(0)  # or the bias of a label that all rows have would never stop
     labels = labels - smoothing
-    positives = labels if positive_weights is None else labels * positive_weights[~is_absent]
+    positives = labels if data.class_weights is None else labels * data.class_weights[~is_absent]
 
     def row_losses(logits: Tensor, noise: Tensor) -> Tensor:
         half_variance = noise.square().sum(1) / 2
@@ -198,8 +200,8 @@ def fit_multi_label(data: HeadData, current: Head, positive_weights: Tensor | No
     return head
 
 
-def fit_regression(data: HeadData) -> Head:
-    """Fit a ridge regression, with scikit-learn's default penalty."""
+def fit_regression(data: HeadData, current: Head) -> Head:
+    """Fit a ridge regression, with scikit-learn's default penalty. Nothing is kept of the `current` layer."""
     scores = data.labels
     centre = scores.mean(0) if data.has_bias else torch.zeros(scores.shape[1])
     unit = (scores - centre).square().mean().sqrt().item() or 1.0  # the solver's tolerances are absolute

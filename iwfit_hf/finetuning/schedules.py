@@ -8,8 +8,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import TrainerControl, TrainerState, TrainingArguments
 
 from ..utils.workarounds import steps_per_epoch
+from . import Technique
 from .layer_groups import LayerGroups
-from .technique import Technique
 
 
 def slanted_triangular_factor(step: int, total: int) -> float:

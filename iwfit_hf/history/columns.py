@@ -1,8 +1,8 @@
-"""Reads and checks the ids, fixed weights and labels of a data set."""
+"""Reads and checks the ids, fixed weights, labels and groups of a data set."""
 
 import math
 import zlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -12,11 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch.utils.data import IterableDataset
 
+from ..data.spelling import label_key
 from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import InputError, listing, suggestion, warn
 
 AnyDataset = Any  # Trainer takes a datasets.Dataset, a torch Dataset, or anything else that has rows
 DEFAULT_ID_COLUMN = "id"
+NO_GROUP = "(empty)"
 NUM_SAMPLED_ROWS = 32  # for the checks that would be too slow on every row
 
 
@@ -85,6 +87,11 @@ def stored_columns(dataset: AnyDataset) -> list[str]:
     return []
 
 
+def arrow_column(dataset: datasets.Dataset, name: str) -> pa.ChunkedArray:
+    """Return a stored column, whatever the data set's format or transform."""
+    return dataset.with_format("arrow", columns=[name])[:][name]
+
+
 def has_transform(dataset: AnyDataset) -> bool:
     return isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
 
@@ -104,7 +111,7 @@ def read_column(dataset: AnyDataset, option: str, column: str) -> Sequence:
     """Return a column's value in each row. An error names `option`, the setting that asked for the column."""
     if isinstance(dataset, datasets.Dataset):
         if column in dataset.column_names:
-            return dataset.with_format("arrow", columns=[column])[:][column].to_pylist()
+            return arrow_column(dataset, column).to_pylist()
         if not has_transform(dataset):  # which could add the column
             _require_column(dataset.column_names, option, column)
     return [get_value(dataset[index], option, column) for index in range(len(dataset))]
@@ -129,7 +136,7 @@ def read_id_column(dataset: AnyDataset, column: str) -> pd.Index:
     """Return each row's id, after checking that the ids are distinct and of one type."""
     values: Any = None
     if isinstance(dataset, datasets.Dataset) and column in dataset.column_names:
-        values = dataset.with_format("arrow", columns=[column])[:][column]
+        values = arrow_column(dataset, column)
         is_id_type = pa.types.is_integer(values.type) or values.type in (pa.string(), pa.large_string())
         if values.null_count or not is_id_type:
             values = None  # `as_id` names the value that is no id
@@ -192,19 +199,16 @@ def check_labels(labels: np.ndarray, num_labels: int, ids: Sequence | pd.Index) 
         )
 
 
-def check_stored_labels(dataset: AnyDataset, num_labels: int, ids: Sequence | pd.Index) -> None:
-    """Run `check_labels` on the whole data set, if its labels can be read without running the user's code."""
-    if has_transform(dataset):
-        return
-    for name in {"label", "labels"}.intersection(stored_columns(dataset)):
-        if isinstance(dataset, datasets.Dataset):
-            labels = dataset.with_format("arrow", columns=[name])[:][name].to_numpy()
-        else:
-            labels = np.array(
-                [row[name] if isinstance(row[name], int | np.integer) else IGNORE_INDEX for row in dataset]
-            )
-        if labels.dtype.kind == "i":
-            check_labels(labels, num_labels, ids)
+def stored_class_ids(dataset: AnyDataset) -> np.ndarray | None:
+    """Return the labels, if each is one number and they can be read without running the user's code."""
+    name = next((name for name in ("labels", "label") if name in stored_columns(dataset)), None)
+    if name is None:
+        return None
+    if isinstance(dataset, datasets.Dataset):
+        labels = arrow_column(dataset, name).to_numpy()
+    else:
+        labels = np.array([as_number(row[name]) for row in dataset])
+    return labels.astype(int) if labels.dtype.kind in "biuf" and np.isfinite(labels).all() else None
 
 
 def read_labels(dataset: AnyDataset) -> tuple[str, Sequence]:
@@ -217,6 +221,21 @@ def read_labels(dataset: AnyDataset) -> tuple[str, Sequence]:
         if changes_labels:
             labels = [get_value(dataset[row], "The label column", name) for row in range(len(dataset))]
     return name, labels
+
+
+def group_names(values: Iterable) -> np.ndarray:
+    """Return each row's group as text. Values that differ only in case, spacing or number format are one group."""
+    cells = pd.Series([value.item() if isinstance(value, np.generic) else value for value in values], dtype=object)
+    cells = cells.fillna("").map(str)
+    first_spellings: dict[str, str] = {}
+    names = {}
+    for cell in cells.unique():
+        names[cell] = first_spellings.setdefault(label_key(cell), cell.strip() or NO_GROUP)
+    return cells.map(names).to_numpy(dtype=object)
+
+
+def read_groups(dataset: AnyDataset, column: str) -> np.ndarray:
+    return group_names(read_column(dataset, "group_column", column))
 
 
 def order_digest(dataset: AnyDataset) -> int | None:

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
+from torch import nn
+from transformers.trainer_utils import unwrap_peft_model
 
 from ..utils.files import atomically
-from ..utils.messages import InputError, refuse_newer_format
+from ..utils.messages import InputError, refuse_newer_format, warn
 
 FORMAT_VERSION = 3
 PRIVATE_FOLDER = "_iwfit"  # `push_to_hub` skips names that start with an underscore
@@ -41,7 +43,7 @@ class RunNotes:
     rule: str | None = None
     group_column: str | None = None
     global_step: int | None = None
-    loss_sum: float | None = None
+    loss_sum: float = 0.0
     order_digest: int | None = None
     mean_metric: float = 1.0
     keep_class_shares: bool | None = None
@@ -54,6 +56,7 @@ class RunNotes:
 
 def _migrate(version: int, arrays: dict[str, np.ndarray], notes: dict[str, Any]) -> None:
     """Convert the contents of a file to the present version, in place."""
+    notes["loss_sum"] = notes.get("loss_sum") or 0.0  # which version 1 lacks, and a run that went on from it
     if version < 2:
         notes.pop("mean_weight", None)
         notes["prompt_has_layer_group"] = notes.pop("may_cut", False)
@@ -64,6 +67,15 @@ def _migrate(version: int, arrays: dict[str, np.ndarray], notes: dict[str, Any])
         notes["keep_class_shares"] = balance is not None
         if balance is not None:  # it lacked the classes' total counts
             balance.append([0.0] * len(balance[0]))
+
+
+def model_to_group(model: nn.Module, notes: RunNotes, decays_rates: bool) -> nn.Module:
+    """Return the part of the model that the run's layer groups cover. Those of version 1 left out a PEFT prompt."""
+    if notes.prompt_has_layer_group:
+        return model
+    if decays_rates and getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        warn("The checkpoint's optimizer lacks the PEFT prompt, which stays untrained. Start anew to train it.")
+    return unwrap_peft_model(model)
 
 
 def history_path(folder: str | os.PathLike) -> Path:

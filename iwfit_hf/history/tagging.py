@@ -270,8 +270,11 @@ class TrainingSet:
         self.size = 0 if self.is_stream else len(dataset)
         self.ids = columns.find_ids(dataset, id_column, explain=True)
         self._first_order = list(dataset) if isinstance(dataset, list) and self.ids is None else None
-        if not self.is_stream and self.num_classes and _is_stock_collator(collator):  # another may renumber labels
-            columns.check_stored_labels(dataset, self.num_classes, range(self.size) if self.ids is None else self.ids)
+        # A transform, or a collator of the user's, may renumber the labels.
+        if self.num_classes and _is_stock_collator(collator) and not columns.has_transform(dataset):
+            labels = columns.stored_class_ids(dataset)
+            if labels is not None:
+                columns.check_labels(labels, self.num_classes, range(self.size) if self.ids is None else self.ids)
 
     def identify(self, tags: RowTags, check_labels: bool) -> BatchRows:
         """Return the rows that `tags` stand for. On a stream the slots are positions, which the caller replaces."""

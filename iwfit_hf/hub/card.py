@@ -16,7 +16,6 @@ from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id
 from torch.optim import Optimizer
 from transformers import PreTrainedConfig, PreTrainedModel, Trainer
-from transformers.trainer_utils import unwrap_peft_model
 
 from ..evaluation.baseline import BASELINE
 from ..evaluation.problems import problem_for
@@ -24,7 +23,7 @@ from ..finetuning.config import FineTuningConfig
 from ..finetuning.mean_pooling import reads_mean
 from ..utils.files import write_text
 from ..utils.messages import listing
-from ..utils.workarounds import replaced
+from ..utils.workarounds import model_of, replaced
 from ..weighting.config import WeightingConfig
 
 LogHistory = list[dict[str, Any]]
@@ -205,7 +204,7 @@ def _data_and_scores(trainer: Trainer, config: PreTrainedConfig, results: Result
     return "\n".join([data, "", f"| | {metric} |", "|---|---|", *(f"| {k} | {v} |" for k, v in scores.items())])
 
 
-def _corrections(trainer: Trainer, finetuning: FineTuningConfig, results: Results | None) -> Iterator[tuple[str, str]]:
+def _corrections(trainer: Trainer, results: Results | None) -> Iterator[tuple[str, str]]:
     """Yield (pattern, replacement) for the statements that Trainer gets wrong, as it reads only the arguments."""
     optimizer = trainer.optimizer
     while hasattr(optimizer, "optimizer"):  # Accelerate and DeepSpeed each wrap it
@@ -215,7 +214,7 @@ def _corrections(trainer: Trainer, finetuning: FineTuningConfig, results: Result
         weight_decay = max(group.get("weight_decay", 0) for group in optimizer.param_groups)
         settings.append(f"weight_decay={weight_decay}")
         yield r"(?s)- optimizer: .*?(?=\n- )", f"- optimizer: {type(optimizer).__name__} with {', '.join(settings)}"
-    if finetuning.slanted_triangular:
+    if trainer.finetuning.slanted_triangular:
         yield "- lr_scheduler_type: linear", "- lr_scheduler_type: slanted_triangular"
     planned = trainer.args.num_train_epochs
     if 0 < (trainer.state.epoch or 0) < planned:
@@ -273,15 +272,12 @@ def _fill_metadata(card: ModelCard, model: PreTrainedModel, scores: Mapping[str,
 
 
 @contextmanager
-def completed_card(
-    trainer: Trainer,
-    weighting: WeightingConfig,
-    finetuning: FineTuningConfig,
-    results: Results | None = None,
-    stages: Sequence[str] = (),
-) -> Iterator[None]:
-    """Wrap `Trainer.create_model_card`: give it a cleaned log, and then amend the README.md that it wrote."""
-    model = unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
+def completed_card(trainer: Trainer, results: Results | None = None, stages: Sequence[str] = ()) -> Iterator[None]:
+    """Wrap `Trainer.create_model_card`: give it a cleaned log, and then amend the README.md that it wrote.
+
+    A job adds its `results`, and a sentence for each of the `stages` before fine-tuning.
+    """
+    model = model_of(trainer)
     log = _log_for_card(trainer)
     with replaced(trainer.state, log_history=log), replaced(model.config, name_or_path=_base_model(model.config)):
         yield
@@ -302,7 +298,7 @@ def completed_card(
         text,
         count=1,
     )
-    for pattern, replacement in _corrections(trainer, finetuning, results):
+    for pattern, replacement in _corrections(trainer, results):
         text = re.sub(pattern, replacement, text, count=1)
     sections = {
         "Model description": _description(trainer, model, stages, results),
@@ -312,7 +308,7 @@ def completed_card(
     for title, content in sections.items():
         if content:
             text = text.replace(f"## {title}\n\nMore information needed", f"## {title}\n\n{content}")
-    lines = [text.rstrip(), "", *_weighting_section(weighting, finetuning)]
+    lines = [text.rstrip(), "", *_weighting_section(trainer.weighting, trainer.finetuning)]
     if scores:
         lines += ["\n## Test results\n", *(f"- {key}: {_score(results or scores, key)}" for key in scores)]
     card.text = "\n".join([*lines, ""])

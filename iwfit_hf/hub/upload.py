@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,12 @@ from tokenizers.models import WordLevel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast, Trainer, TrainerCallback
 from transformers.utils import hf_api
 
-from ..finetuning.config import FineTuningConfig
 from ..finetuning.mean_pooling import reads_mean
 from ..history.storage import PRIVATE_FOLDER
 from ..utils.files import write_text
 from ..utils.messages import InputError, say, warn
 from ..utils.workarounds import replaced, tokenizer_of
-from ..weighting.config import WeightingConfig
-from .card import Results, completed_card
+from .card import completed_card
 
 _PRIVATE_PATTERNS = [f"{PRIVATE_FOLDER}/", "_stages/", "checkpoint-*/"]
 _FILES_OF_A_NEW_REPO = {".gitattributes", ".gitignore", "README.md", "LICENSE"}
@@ -162,8 +160,6 @@ def _in_background(upload: Callable[[], CommitInfo]) -> Future[CommitInfo]:
 class PublishingTrainer(Trainer):
     """A `Trainer` whose uploads go through an `Uploader`, and whose card says how the model was trained."""
 
-    weighting: WeightingConfig
-    finetuning: FineTuningConfig
     hub_model_id: str | None
     _private: bool | None = None  # the latest choice that was passed to a method; it holds for later uploads too
 
@@ -229,10 +225,8 @@ class PublishingTrainer(Trainer):
             self.args.hub_token = UnsavedToken(self.args.hub_token)
         super().save_model(*args, **kwargs)
 
-    def create_model_card(
-        self, *args: Any, results: Results | None = None, stages: Sequence[str] = (), **kwargs: Any
-    ) -> None:
-        """As `Trainer.create_model_card`. A job adds its `results`, and a sentence for each of the `stages`."""
+    @wraps(Trainer.create_model_card)
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
-            with completed_card(self, self.weighting, self.finetuning, results, stages):
+            with completed_card(self):
                 super().create_model_card(*args, **kwargs)

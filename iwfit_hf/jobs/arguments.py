@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedModel, Trainer, TrainingArguments, get_scheduler, is_torch_xla_available
 from transformers.integrations import get_reporting_integration_callbacks
+from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
-from ..evaluation.epochs import SMOOTHED_METRIC, WORST_GROUP_METRIC
-from ..evaluation.problems import PROBLEMS
+from ..evaluation.problems import PROBLEMS, Problem
 from ..step.setup import check_schedule
 from ..utils.messages import InputError, listing
 from ..utils.workarounds import is_sharded
@@ -151,23 +151,23 @@ def training_arguments(settings: Settings) -> TrainingArguments:
     return args
 
 
-def _epoch_metrics(problem: str, by_group: bool) -> list[str]:
+def _epoch_metrics(problem: Problem | type[Problem], by_group: bool) -> list[str]:
     """Return the metrics that can choose a stage's best epoch, with the default first."""
-    return [*([SMOOTHED_METRIC, WORST_GROUP_METRIC] if by_group else []), *PROBLEMS[problem].epoch_metrics]
+    return [*(problem.group_metrics if by_group else []), *problem.epoch_metrics]
 
 
 def is_job_metric(name: str) -> bool:
     """Whether some job computes that metric. Any other is a mistake, or comes from a script's `compute_metrics`."""
-    return any(name.removeprefix("eval_") in _epoch_metrics(problem, by_group=True) for problem in PROBLEMS)
+    return any(name.removeprefix("eval_") in _epoch_metrics(problem, by_group=True) for problem in PROBLEMS.values())
 
 
-def require_known_metric(name: str, problem: str, by_group: bool = False) -> None:
+def require_known_metric(name: str, problem: Problem, by_group: bool = False) -> None:
     metrics = [metric for metric in _epoch_metrics(problem, by_group) if metric != "loss"]
     if name.removeprefix("eval_") not in (*metrics, "loss"):
         raise InputError(f"--metric_for_best_model {name} must be {listing(metrics)} or loss.")
 
 
-def choose_metric(args: TrainingArguments, settings: Settings, problem: str, by_group: bool = False) -> None:
+def choose_metric(args: TrainingArguments, settings: Settings, problem: Problem, by_group: bool = False) -> None:
     """Set the metric that chooses a stage's best epoch. `by_group` says whether its validation rows have groups.
 
     A source may be of another problem type than the target, so a metric that does not suit the stage is replaced.
@@ -211,8 +211,17 @@ def stage_arguments(args: TrainingArguments, name: str, **changes: object) -> Tr
     args.push_to_hub = False
     args.report_to = []
     args.max_steps = -1
-    args.extra_callbacks = []
     # Training fills in the "auto" values of DeepSpeed's config, such as the number of steps.
     deepspeed = {field: getattr(args, field, None) for field in ("deepspeed_plugin", "hf_deepspeed_config")}
     vars(args).update(copy.deepcopy(deepspeed) | changes)
     return args
+
+
+def without_validation(args: TrainingArguments) -> None:
+    """Change the arguments for a run that has no validation rows."""
+    args.eval_strategy = IntervalStrategy.NO
+    args.eval_on_start = False
+    args.load_best_model_at_end = False
+    args.metric_for_best_model = None
+    if args.save_strategy == SaveStrategy.BEST:
+        args.save_strategy = SaveStrategy.EPOCH

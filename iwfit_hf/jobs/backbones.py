@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from transformers import (
 )
 from transformers.utils import cached_file, is_peft_available
 
+from ..evaluation.problems import Problem, Scale, problem_for
 from ..finetuning.config import is_word_model
 from ..finetuning.mean_pooling import add_mean_layer, freeze_mean_layer, reads_mean
 from ..history.history import LossHistory
@@ -31,7 +32,7 @@ from ..models import LSTMConfig, TextCNNConfig
 from ..utils.files import require_intact
 from ..utils.messages import InputError, listing
 from ..utils.workarounds import padding_position
-from .heads import OUTPUT_LAYER, Scale, rescale
+from .heads import OUTPUT_LAYER, rescale
 
 WORD_MODELS = {"lstm": LSTMConfig, "cnn": TextCNNConfig}
 
@@ -44,6 +45,11 @@ class Backbone:
     tokenizer: PreTrainedTokenizerBase
     labels: Sequence[str] = ()  # what the model's outputs have been trained for
     uses_adam: bool = False  # with L2 in the gradient, as in the paper, rather than AdamW
+
+    @property
+    def trained(self) -> Problem:
+        """The problem that the model's outputs have been trained for. It has no outputs if they are random."""
+        return replace(problem_for(self.model.config), output_names=self.labels)
 
 
 class NotDownloaded(InputError):

@@ -11,25 +11,17 @@ import numpy as np
 import torch
 from accelerate.utils import reduce, wait_for_everyone
 from tqdm.auto import tqdm
-from transformers import (
-    ProgressCallback,
-    TrainerCallback,
-    TrainerControl,
-    TrainerState,
-    TrainingArguments,
-)
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils import is_in_notebook
 
-from ..evaluation.epochs import SMOOTHED_METRIC, WORST_GROUP_METRIC
-from ..evaluation.problems import problem_for
+from ..evaluation.problems import SMOOTHED_METRIC, WORST_GROUP_METRIC, problem_for
 from ..evaluation.scores import TITLES, format_metric
 from ..utils.messages import InputError, duration, say
 from ..utils.workarounds import ExtraCallbacks, steps_per_epoch
 
 LOSS_TOLERANCE = 0.01  # a smaller relative fall of the validation loss is no improvement
 MIN_STEPS = 50  # without improvement. The epochs of a tiny data set are too short to show a stall
-MAX_LOSS = 700  # the exponential of a larger cross-entropy overflows, and no model that learns comes near it
 _TITLES = TITLES | {WORST_GROUP_METRIC: "worst group's accuracy", SMOOTHED_METRIC: "smoothed"}
 Evaluation = tuple[float, float, float]  # its epoch, its score (the higher the better) and its loss
 
@@ -82,6 +74,21 @@ class StopWhenValidationStalls(TrainerCallback):
             since = state.epoch - epochs_without_improvement(evaluations)
             say(f"  Validation has not improved since epoch {since:.3g}, so training stops.")
             _stop(control)
+
+
+class LowerLossBreaksTies(TrainerCallback):
+    """Makes an evaluation the best one if it ties with the best so far, at a lower loss. Trainer keeps the first."""
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: Any, metrics: dict, **__: Any) -> None:
+        if not args.metric_for_best_model or state.best_metric is None:
+            return
+        metric = "eval_" + args.metric_for_best_model.removeprefix("eval_")
+        tied = [entry for entry in state.log_history if entry.get(metric) == state.best_metric]
+        earlier_losses = [entry["eval_loss"] for entry in tied if entry["step"] < state.global_step]
+        is_tied = metrics.get(metric) == state.best_metric and earlier_losses
+        if is_tied and metrics["eval_loss"] < min(earlier_losses):
+            # Trainer compares the metric next, and takes one that is better by the smallest margin.
+            state.best_metric = float(np.nextafter(state.best_metric, -np.inf if args.greater_is_better else np.inf))
 
 
 class StopAfter(TrainerCallback):
@@ -165,7 +172,7 @@ class TimeEstimate(TrainerCallback):
 
     TIMED_STEPS = 5
 
-    def __init__(self, may_stop_early: bool, trainings: float = 1) -> None:
+    def __init__(self, may_stop_early: bool, trainings: float) -> None:
         self.trainings = trainings
         self.may_stop_early = may_stop_early
         self.step_ends: list[float] = []
@@ -205,23 +212,29 @@ class StopIfDiverged(TrainerCallback):
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, *_: Any, metrics: dict, **kw: Any) -> None:
         loss = metrics.get("eval_loss", 0)
-        has_classes = problem_for(unwrap_peft_model(kw["model"]).config).has_classes
-        if not loss < (MAX_LOSS if has_classes else np.inf):  # One large score makes a squared error of any size.
+        if not loss < problem_for(unwrap_peft_model(kw["model"]).config).max_loss:
             raise divergence_error(args, f"at step {state.global_step}, the validation loss is {loss:.3g}")
 
 
-class DisableForValidation(TrainerCallback):
-    """Turns the named arguments off during training. The training loader is built by then, so it keeps them."""
+class DisableInValidation(TrainerCallback):
+    """Turns one of the arguments off during training. The training loader is built by then, so it keeps it."""
 
-    def __init__(self) -> None:
-        self.names = {"dataloader_drop_last"}
+    name: str
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        self.original = {name: getattr(args, name) for name in self.names}
-        vars(args).update(dict.fromkeys(self.names, False))
+        self.original = getattr(args, self.name)
+        setattr(args, self.name, False)
 
     def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
-        vars(args).update(self.original)
+        setattr(args, self.name, self.original)
+
+
+class ValidateAllRows(DisableInValidation):
+    name = "dataloader_drop_last"
+
+
+class KeepBatchesApart(DisableInValidation):
+    name = "eval_do_concat_batches"  # which takes quadratic time
 
 
 class SaveOnSigterm(TrainerCallback):
@@ -259,9 +272,14 @@ class SaveOnSigterm(TrainerCallback):
             raise SystemExit(128 + signal.SIGTERM)
 
 
-def stage_callbacks(args: TrainingArguments, estimate: TimeEstimate | None) -> ExtraCallbacks:
-    """Return the callbacks that every training run of a job has."""
-    callbacks = ExtraCallbacks([StopIfDiverged(), DisableForValidation()])
+def set_callbacks(args: TrainingArguments, patience: int = 0, trainings: float = 1) -> None:
+    """Give a job's callbacks to any trainer that is built with `args`. That leaves `callbacks=` to a user's script.
+
+    The time is estimated for that number of `trainings`, unless it is 0.
+    """
+    callbacks = [StopIfDiverged(), ValidateAllRows(), LowerLossBreaksTies()]
     if args.get_process_log_level() > logging.INFO:  # else Trainer's own log is shown
-        callbacks += [Console(), estimate] if estimate else [Console()]
-    return callbacks
+        callbacks += [Console(), TimeEstimate(patience > 0, trainings)] if trainings else [Console()]
+    if patience and args.metric_for_best_model:
+        callbacks.append(StopWhenValidationStalls(patience))
+    args.extra_callbacks = ExtraCallbacks(callbacks)

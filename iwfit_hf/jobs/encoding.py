@@ -1,15 +1,14 @@
 """Tokenizes rows once, and pads them into batches."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import datasets
 import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..data.labels import dataset_problem_type
-from ..evaluation.problems import problem_for
+from ..evaluation.problems import Problem, dataset_problem, problem_for
 from ..utils.messages import say
 from ..weighting.fixed import REVIEWED
 
@@ -23,8 +22,8 @@ class Labelled:
     weighting_columns: dict[str, str]  # from each name in `WeightingConfig` to that in `splits`
 
     @property
-    def problem(self) -> str:
-        return dataset_problem_type(self.splits["train"])
+    def problem(self) -> Problem:
+        return replace(dataset_problem(self.splits["train"]), output_names=self.labels)
 
 
 def tokenize_texts(tokenizer: PreTrainedTokenizerBase, texts: list[str], pairs: list[str] | None = None) -> list[dict]:
@@ -72,7 +71,7 @@ def encode(data: Labelled, name: str, model: PreTrainedModel, tokenizer: PreTrai
     if name == "train" and REVIEWED in split.column_names:  # such rows keep their full trust
         carried[REVIEWED] = REVIEWED
     problem = problem_for(model.config)
-    class_ids = [model.config.label2id.get(label) for label in data.labels]
+    class_ids = problem.class_ids(data.labels)
     columns = {"text", "text_pair", "label", *carried.values()}.intersection(split.column_names)
     rows = []
     for batch in split.select_columns(list(columns)).iter(1000):

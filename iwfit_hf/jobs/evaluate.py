@@ -21,6 +21,7 @@ from ..data.repeats import (
     warn_of_overlap,
 )
 from ..data.spelling import label_finder
+from ..data.splits import CLUSTER
 from ..data.tables import as_dataset, stack
 from ..evaluation.calibration import Calibration
 from ..evaluation.problems import Problem, Scale, dataset_problem, output_names, problem_for
@@ -35,12 +36,12 @@ from ..evaluation.scores import (
     score_difference,
     score_groups,
 )
+from ..history.columns import read_groups
 from ..models.tokenizer import warn_of_unknown_tokens
-from ..report.saved_rows import CLUSTER, TEST_AS_GIVEN_FILE, saved_split
+from ..report.rows import TEST_AS_GIVEN_FILE, saved_split
 from ..report.table import LOGITS
 from ..utils.files import versioned_json, write_text
 from ..utils.messages import InputError, listing, say, warn
-from ..weighting.groups import read_groups
 from . import backbones
 from .encoding import say_cuts
 from .flags import EvaluationSettings

@@ -63,9 +63,8 @@ class JobSettings(CheckedSettings):
         "tables of corrections to the target's rows", metavar="FILE", nargs="+", action="extend"
     )
     early_stopping_patience: int = flag("stop after this many epochs without a better validation; 0 never stops", 0)
-    # Jobs turn these two on. The defaults here stay, since the names of stored comparison runs depend on them.
-    drop_overlap: bool = flag("keep the texts of scored rows out of training (the default)", False)
-    calibrate: bool = flag("fit the probabilities to the validation rows (the default)", False)
+    drop_overlap: bool = flag("keep the texts of scored rows out of training (the default)", True)
+    calibrate: bool = flag("fit the probabilities to the validation rows (the default)", True)
     split_version: int = 2  # no flag: a resumed job must hold out the rows that it began with
 
     def __post_init__(self) -> None:

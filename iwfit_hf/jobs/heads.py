@@ -1,20 +1,18 @@
 """Changes a model's output layer: its classes by name, the scale of its scores, and its calibration."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from itertools import chain
 
-import datasets
 import numpy as np
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
-from ..data.labels import REGRESSION, SINGLE_LABEL, dataset_problem_type, model_problem_type
-from ..data.repeats import column_values
 from ..data.spelling import label_finder, label_key, sort_labels
 from ..evaluation.calibration import Calibration
-from ..evaluation.problems import LabelCounts, Scale, output_names, problem_for
+from ..evaluation.problems import LabelCounts, Problem, Scale, output_names, problem_for
 from ..evaluation.scores import Predictions
 from ..utils.messages import InputError, listing, say, suggestion
 from ..utils.workarounds import gathered_parameters
@@ -99,38 +97,27 @@ def _replace_outputs(model: PreTrainedModel, names: list[str], old_ids: dict[str
         _add_output_layers_to_adapter(model)
 
 
-def needs_new_head(known: Sequence[str], known_problem: str, wanted: Sequence[str], problem: str) -> bool:
-    """Whether no output of a model that was trained for `known` can be kept for `wanted`."""
-    if problem == REGRESSION:
-        return len(known) != 1 or known_problem != REGRESSION
-    return not set(map(label_key, known)) & set(map(label_key, wanted))
-
-
-def match_classes(
-    model: PreTrainedModel, known: Sequence[str], wanted: list[str], stage: str, problem: str = SINGLE_LABEL
-) -> None:
-    """Give the model the `wanted` classes.
-
-    `known` names what the model's outputs were trained for, or is empty. Classes that match by name keep their
-    weights, as do the model's others; if none matches, the output layer starts afresh.
-    """
-    matches = list(map(label_finder(known), wanted))
-    old_ids = {name: [row for row, old in enumerate(known) if old == match] for name, match in zip(wanted, matches)}
+def _match_classes(model: PreTrainedModel, trained: Problem, problem: Problem, stage: str) -> None:
+    """Classes that match by name keep their weights, as do the model's others. If none matches, all start afresh."""
+    known = trained.output_names
+    old_ids = problem.kept_outputs(trained)
+    wanted = list(old_ids)
     if not any(old_ids.values()):
         if known:
             say(f"{stage}: no label matches the model's ({listing(known)}). --label_map OLD=NEW would pair them.")
-        _replace_outputs(model, wanted, {}, problem)
+        _replace_outputs(model, wanted, {}, problem.name)
         return
 
+    matched = set(chain(*old_ids.values()))
     for row, name in enumerate(known):
-        if name not in matches:
+        if row not in matched:
             old_ids.setdefault(name, []).append(row)
     names = list(old_ids)
     if all(old_ids.values()):
         names.sort(key=lambda name: old_ids[name])  # nothing is new, so the ids stay
     elif len(names) > len(wanted):
         names = sort_labels(names)
-    _replace_outputs(model, names, old_ids, problem)
+    _replace_outputs(model, names, old_ids, problem.name)
 
     mapping = []
     for row, name in enumerate(names):
@@ -157,30 +144,27 @@ def rescale(model: PreTrainedModel, new: Scale) -> None:
         del model.config.iwfit_scale
 
 
-def match_scores(model: PreTrainedModel, known: Sequence[str], scores: np.ndarray, stage: str) -> None:
+def _match_scores(model: PreTrainedModel, trained: Problem, problem: Problem, scores: np.ndarray, stage: str) -> None:
     """Give the model one output, in the scores' standard units. An output that was trained for scores is kept."""
-    kept = not needs_new_head(known, model_problem_type(model.config), ["score"], REGRESSION)
+    kept = any(problem.kept_outputs(trained).values())
     if not kept:
-        _replace_outputs(model, ["score"], {}, REGRESSION)
+        _replace_outputs(model, ["score"], {}, problem.name)
     centre = float(scores.mean()) if _output_layers(model, 1)[0].bias is not None else 0.0
     scale = Scale(centre, float(np.sqrt(np.mean((scores - centre) ** 2))) or 1.0)
     if kept:
         rescale(model, scale)
     model.config.iwfit_scale = list(scale)
-    model.config.problem_type = REGRESSION
+    model.config.problem_type = problem.name
     output = "keeps its trained output layer" if kept else "gets a new output layer"
     say(f"{stage} scores run from {scores.min():g} to {scores.max():g}. The model {output}.")
 
 
-def match_outputs(
-    model: PreTrainedModel, known: Sequence[str], train: datasets.Dataset, wanted: Sequence[str], stage: str
-) -> None:
-    """Give the model the outputs that the training rows need. `wanted` names their classes, if they have any."""
-    problem = dataset_problem_type(train)
-    if problem == REGRESSION:
-        match_scores(model, known, column_values(train, "label"), stage)
+def match_outputs(model: PreTrainedModel, trained: Problem, problem: Problem, labels: np.ndarray, stage: str) -> None:
+    """Change a model whose outputs were `trained` for one problem, so that it can learn those labels of another."""
+    if problem.has_classes:
+        _match_classes(model, trained, problem, stage)
     else:
-        match_classes(model, known, list(dict.fromkeys(wanted)), stage, problem)
+        _match_scores(model, trained, problem, labels, stage)
 
 
 @torch.no_grad()

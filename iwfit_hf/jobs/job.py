@@ -9,21 +9,22 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from accelerate.utils import broadcast_object_list
+from transformers import Trainer
 
-from ..data.labels import SINGLE_LABEL
 from ..data.repeats import text_keys
 from ..evaluation.passes import predict_with_model, predict_with_trainer
 from ..evaluation.problems import Scale, output_names, problem_for
 from ..finetuning.config import changed_fields, is_word_model
 from ..history.storage import PRIVATE_FOLDER
-from ..report.groups import describe_weak_groups
-from ..report.saved_rows import save_job_rows
+from ..hub.card import completed_card
+from ..hub.upload import Uploader
+from ..report.rows import save_job_rows
 from ..report.writing import review_job
 from ..trainer import InstanceWeightedTrainer
 from ..utils.files import naming_file_in_errors
 from ..utils.messages import InputError, listing, plain_errors, plain_uncaught_errors, say
 from ..utils.workarounds import is_sharded, zero3_init_disabled
-from . import backbones, callbacks, folder, folds, heads, push, results, stages
+from . import backbones, callbacks, folder, heads, push, results, stages
 from .arguments import (
     choose_metric,
     describe_idle_flags,
@@ -37,7 +38,7 @@ from .encoding import PaddingCollator, report_cuts
 from .flags import Flags, JobSettings, PredictionSettings
 from .parsing import start_job
 from .predict import predict
-from .scoring import OutOfFold, Scoring
+from .scoring import BuildTrainer, CrossValidation, Scoring
 from .seen_texts import SeenTexts
 from .settings import Settings
 from .target import Target, read_target
@@ -59,8 +60,8 @@ class Job:
 
     _own_settings: ClassVar[type[JobSettings]]
     _seen: SeenTexts  # the texts that the model will have seen by the job's end
-    _arguments: dict[str, Any]  # `Trainer`'s, once the model has its outputs
-    _scoring: Scoring  # likewise
+    _scoring: Scoring  # once the model has the target's outputs
+    _has_folds = False  # whether they have been trained
 
     @classmethod
     def from_command_line(cls, argv: Sequence[str] | None = None) -> Self:
@@ -80,7 +81,6 @@ class Job:
         self._settings = settings
         self._stages: list[str] = []  # for the card: a sentence on each thing that precedes fine-tuning
         self._results: dict[str, Any] = {}
-        self._out_of_fold: OutOfFold | None = None
         self._lock = ExitStack()
         self.args = training_arguments(settings)
         self._record = folder.check(settings, self.args) if self.args.process_index == 0 else {}
@@ -96,14 +96,14 @@ class Job:
         self.weighting = self._target.weighting
         metric = self._settings.training["metric_for_best_model"]
         if "metric_for_best_model" in settings.given and is_job_metric(metric):
-            require_known_metric(metric, self._target.problem, self._target.validates_by_group)
+            self._require_known_metric(metric)
         choose_metric(self.args, self._settings, self._target.problem, self._target.validates_by_group)
         require_trainable(self.args, self.model, len(self._target.splits["train"]))
         if self.args.process_index == 0:
             if "output_dir" not in settings.given:
                 self.args.output_dir = folder.reserve_default_folder()
             if self.args.push_to_hub:
-                push.open_repo(self.args, self.args.output_dir, self.tokenizer)
+                push.open_repo(self.args, self._uploader())
             self._lock = folder.claim(self.args, self._target.revisions)
             self._write_record()
         [self.args.output_dir] = broadcast_object_list([self.args.output_dir])  # the other processes wait here
@@ -118,6 +118,9 @@ class Job:
     def _prepare(self) -> tuple[Target, Backbone]:
         """Read the data, build the starting model, set `_seen`, and add the defaults that depend on them."""
         raise NotImplementedError
+
+    def _require_known_metric(self, metric: str) -> None:
+        require_known_metric(metric, self._target.problem, self._target.validates_by_group)
 
     def _write_record(self) -> None:
         folder.write_record(self.args, self._record | {"revisions": self._target.revisions}, self._settings)
@@ -140,9 +143,7 @@ class Job:
 
         remedy = "Make room, and repeat the command with --resume_from_checkpoint true."
         with self._lock, naming_file_in_errors(self.args.output_dir, remedy):
-            require_known_metric(
-                self.args.metric_for_best_model, self._target.problem, self._target.validates_by_group
-            )
+            self._require_known_metric(self.args.metric_for_best_model)
             self.pretrain()
             self.cross_validate(build_trainer)
             trainer = build_trainer(self.trainer_arguments())
@@ -164,21 +165,20 @@ class Job:
         """Run the stages before fine-tuning, and update `model`. A stage that has finished is loaded instead."""
         raise NotImplementedError
 
-    def cross_validate(self, build_trainer: folds.BuildTrainer) -> None:
+    def cross_validate(self, build_trainer: BuildTrainer) -> None:
         """If the job is scored by folds, train a copy of the model for each. Without this call it holds rows out.
 
         Args:
             build_trainer: Takes what `trainer_arguments` returns, and returns a trainer.
         """
-        target = self._target
-        if not target.folds:
+        folds = self._target.folds
+        if not folds:
             return
-        self._prepare_fine_tuning()
-        require_known_metric(self.args.metric_for_best_model, target.problem, target.validates_by_group)
-        say(f"  That is {target.folds + 1} trainings: one for each fold, to score the rows, and then one on all rows.")
-        patience = self._settings.job.early_stopping_patience
-        self._out_of_fold = folds.cross_validate(self._scoring, self._arguments, build_trainer, patience)
-        self._scoring.out_of_fold = self._out_of_fold
+        self._require_known_metric(self.args.metric_for_best_model)
+        self._scoring = scoring = CrossValidation(self._target, self._prepare_fine_tuning())
+        say(f"  That is {folds + 1} trainings: one for each fold, to score the rows, and then one on all rows.")
+        scoring.train_folds(build_trainer, self._settings.job.early_stopping_patience)
+        self._has_folds = True
 
     def trainer_arguments(self) -> dict[str, Any]:
         """Give the model the target's classes, and return `Trainer`'s keyword arguments for fine-tuning it.
@@ -188,27 +188,22 @@ class Job:
             trainer = InstanceWeightedTrainer(**job.trainer_arguments(), weighting=job.weighting)
             ```
         """
-        if self._out_of_fold is None:
+        if not self._has_folds:
             if self._target.folds:
                 self._do_without_folds()
-            self._prepare_fine_tuning()
-            job_callbacks = stages.classifier_callbacks(self.args, self._settings.job.early_stopping_patience)
-        else:
-            if self.model is not self._arguments["model"]:
-                raise InputError("The folds have scored another job.model. Set it before cross_validate.")
-            folds.without_validation(self.args)
-            job_callbacks = callbacks.stage_callbacks(self.args, estimate=None)
-            job_callbacks.append(callbacks.StopAfter(self._out_of_fold.share_of_schedule))
+            self._scoring = Scoring(self._target, self._prepare_fine_tuning())
+        elif self.model is not self._scoring.model:
+            raise InputError("The folds have scored another job.model. Set it before cross_validate.")
+        self._scoring.set_callbacks(self._settings.job.early_stopping_patience)
         if self._settings.training["enable_jit_checkpoint"]:
-            job_callbacks.append(callbacks.SaveOnSigterm())
+            self.args.extra_callbacks.append(callbacks.SaveOnSigterm())
         if self.args.push_to_hub:
-            job_callbacks.append(push.model_uploader(self.args, self.args.output_dir, self.model, self.tokenizer))
-        self.args.extra_callbacks = job_callbacks  # not as `callbacks`, which a script may pass beside these arguments
+            self.args.extra_callbacks.append(self._uploader())
         checkpoint = self.checkpoint
         if checkpoint:
             backbones.require_classes(checkpoint, self._start.labels)
             say(f"  Resuming from {checkpoint}")
-        return dict(self._arguments)
+        return dict(self._scoring.arguments)
 
     def _do_without_folds(self) -> None:
         if "folds" in self._settings.given:
@@ -220,12 +215,15 @@ class Job:
         if self.args.process_index == 0:
             self._write_record()
 
-    def _prepare_fine_tuning(self) -> None:
-        """Give the model its outputs, and tokenize the rows."""
-        self._arguments, test_rows = stages.fine_tuning_arguments(self._backbone, self._target, self.args)
-        self._scoring = Scoring.from_arguments(self._target, self._arguments, test_rows)
+    def _uploader(self) -> Uploader:
+        return push.model_uploader(self.args, self.args.output_dir, self.model, self.tokenizer)
+
+    def _prepare_fine_tuning(self) -> dict[str, Any]:
+        """Give the model its outputs, tokenize the rows, and return `Trainer`'s arguments."""
+        arguments = stages.fine_tuning_arguments(self._backbone, self._target, self.args)
         self._start = replace(self._backbone, labels=output_names(self.model.config))
         self._print_plan()
+        return arguments
 
     def _print_plan(self) -> None:
         line = f"Fine-tuning on {len(self._target.splits['train']):,} target rows"
@@ -252,7 +250,8 @@ class Job:
         Args:
             trainer: A trainer that was built from `trainer_arguments()`.
         """
-        stages.add_classifier_callbacks(trainer)  # a stock Trainer has none yet
+        if not trainer.state.global_step:
+            stages.ready_trainer(trainer, self._target.validates_by_group)
         rows = self._scoring.rows[self._scoring.test]
         if trainer.state.global_step:
             logits = self._scoring.held_out_logits(trainer)[self._scoring.test]
@@ -288,16 +287,16 @@ class Job:
         about_groups: list[str] = []
         if is_main_process:
             self._results |= self._scoring.baseline_results(self._settings.data_seed)
-            if problem.name == SINGLE_LABEL:
-                self._results["suspect_label_share"], weak_groups = review_job(rows, trainer.loss_history)
-                about_groups = describe_weak_groups(weak_groups)
+            suspects, about_groups = review_job(rows, trainer.loss_history)
+            self._results |= suspects
         [self._results] = broadcast_object_list([self._results])
         if self._stages and Path(self._settings.job.model_name_or_path or "", "config.json").exists():
             self._stages.insert(0, "Started from a local model.")
-        trainer.create_model_card(results=self._results, stages=self._stages)
         if is_main_process:
+            with completed_card(trainer, self._results, self._stages):
+                Trainer.create_model_card(trainer)
             if self.args.push_to_hub and not results.why_useless(self._results):
-                push.push_model(self.args, out, self.model, self.tokenizer, self._results)
+                push.push_model(self.args, self._uploader(), self._results)
             results.write_results(out, self._results)
             self._delete_working_files()
             if self.args.do_predict:

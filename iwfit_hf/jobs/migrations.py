@@ -1,10 +1,18 @@
-"""The defaults of earlier releases, with which their unfinished jobs and their comparisons go on.
+"""What earlier releases stored for a job, and the defaults with which their unfinished jobs and comparisons go on.
 
-No other module knows an old default. The versions are those of job.json and of a comparison's plan.json.
+The versions are those of job.json and of a comparison's plan.json.
 """
 
+from pathlib import Path
 from typing import Any
 
+import datasets
+import numpy as np
+
+from ..data.labels import strata
+from ..data.repeats import text_keys
+from ..data.splits import Splitter
+from ..report.rows import saved_split
 from .backbones import is_word_model_name
 from .flags import Flags
 
@@ -37,6 +45,30 @@ ADDED_BY_VERSION_3 = {
     "keep_class_shares": False,
     "mixing_epochs": None,
 }
+
+
+class _FirstSplitter(Splitter):
+    """Draws the rows that versions 1 and 2 drew, since a job must go on with the rows that it began with."""
+
+    def class_starts(self, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        return np.full(len(sizes), 0.5)
+
+    def clusters_and_strata(
+        self, rows: datasets.Dataset, clusters: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Keep only exact copies together, in the stratum of the first."""
+        _, first_rows, clusters = np.unique(text_keys(rows), return_index=True, return_inverse=True)
+        return clusters, strata(rows)[first_rows[clusters]]
+
+
+SPLITTERS = {1: _FirstSplitter, 2: Splitter}  # by the setting `split_version`
+
+
+def seen_texts_from_rows(folder: Path) -> dict[str, np.ndarray]:
+    """Return the fields of `SeenTexts` for a job that left only its rows. Without those, there are none."""
+    splits = {name: saved_split(folder, name) for name in ("train", "validation", "test")}
+    keys = {name: text_keys(rows) for name, rows in splits.items() if rows}
+    return keys | {"trained": keys["train"]} if "train" in keys else keys
 
 
 def migrate_job_record(record: dict[str, Any], command: str) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,7 @@ from transformers.trainer_utils import unwrap_peft_model
 from transformers.utils import hf_api
 
 from ..hub.card import set_model_name
-from ..hub.upload import (
-    UNFINISHED_UPLOAD,
-    Uploader,
-    model_files,
-    print_upload_location,
-    wants_private,
-)
+from ..hub.upload import UNFINISHED_UPLOAD, Uploader, model_files, print_upload_location, wants_private
 from ..utils.messages import InputError
 from . import backbones
 from .flags import HubSettings
@@ -28,16 +21,18 @@ from .folder import is_finished
 from .results import read_results, why_useless, write_results
 
 
-def _uploader(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTokenizerBase) -> Uploader:
-    """A model is replaced only in a repository that the user has named."""
+def model_uploader(
+    settings: HubSettings, folder: str | Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
+) -> Uploader:
+    """Return an uploader for the model's files alone. It replaces a model only in a repository that the user named."""
     private = wants_private(settings.hub_private_repo, tokenizer)
-    return Uploader(Path(folder), private, may_replace=bool(settings.hub_model_id))
+    files = model_files(unwrap_peft_model(model), tokenizer)
+    return Uploader(Path(folder), private, may_replace=bool(settings.hub_model_id), only=files)
 
 
-def open_repo(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTokenizerBase) -> str:
+def open_repo(settings: HubSettings, uploader: Uploader) -> str:
     """Create the repository if need be, check that the model may go there, and return its full name."""
-    name = settings.hub_model_id or Path(folder).absolute().name
-    uploader = _uploader(settings, folder, tokenizer)
+    name = settings.hub_model_id or uploader.folder.absolute().name
     try:
         validate_repo_id(name)
         hf_api().whoami()  # A command has put any --hub_token in the environment.
@@ -54,23 +49,10 @@ def open_repo(settings: HubSettings, folder: str | Path, tokenizer: PreTrainedTo
     return repo
 
 
-def model_uploader(
-    settings: HubSettings, folder: str | Path, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
-) -> Uploader:
-    """Return an uploader for the model's files alone. As a callback, it also rules the trainer's uploads."""
-    return replace(_uploader(settings, folder, tokenizer), only=model_files(unwrap_peft_model(model), tokenizer))
-
-
-def push_model(
-    settings: HubSettings,
-    folder: Path,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    results: Mapping[str, Any],
-) -> None:
+def push_model(settings: HubSettings, uploader: Uploader, results: Mapping[str, Any]) -> None:
     """Upload the model's files, and the results. Those are not in the folder yet if the job has still to finish."""
-    repo = open_repo(settings, folder, tokenizer)
-    uploader = model_uploader(settings, folder, model, tokenizer)
+    repo = open_repo(settings, uploader)
+    folder = uploader.folder
     upload = partial(uploader.upload_folder, repo, token=None, revision=settings.hub_revision)
     set_model_name(folder, repo)
     try:
@@ -101,4 +83,4 @@ def push(folder: str, settings: HubSettings) -> None:
     require_useful(results, Path(folder))
     tokenizer = backbones.load_saved_tokenizer(folder, settings.trust_remote_code)
     model = backbones.load_classifier(folder, tokenizer, settings.trust_remote_code)
-    push_model(settings, Path(folder), model, tokenizer, results)
+    push_model(settings, model_uploader(settings, folder, model, tokenizer), results)

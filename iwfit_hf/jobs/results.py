@@ -8,7 +8,7 @@ import numpy as np
 from transformers import Trainer
 
 from ..evaluation.baseline import BASELINE
-from ..evaluation.intervals import effective_rows, wilson_interval
+from ..evaluation.intervals import wilson_interval
 from ..evaluation.problems import LabelCounts, Problem
 from ..evaluation.scores import (
     ERRORS,
@@ -88,15 +88,8 @@ def held_out_results(
 ) -> dict[str, Any]:
     """Score the final model. With folds, `validation` and `test` are both the out-of-fold predictions.
 
-    Args:
-        problem: That of the calibrated model.
-        counts: Those of the training rows.
-        validation: The calibrated predictions for the validation rows.
-        test: Those for the test rows.
-        before: The main metric on the test rows before fine-tuning, if it is known.
-        unseen: Marks the test rows that share no cluster with a training row, unless all do.
-        groups: The name of the column of groups, and each test row's group.
-        as_given: The predictions for the test rows before corrections, if those changed any.
+    `before` is the main metric before fine-tuning. `unseen` marks the test rows that share no cluster with a training
+    row, `groups` has a column's name and each test row's value in it, and `as_given` is for the uncorrected test rows.
     """
     main = problem.main_metric
     metrics = ["samples", "loss", *problem.metrics]
@@ -109,9 +102,8 @@ def held_out_results(
         results["temperature"] = problem.calibration.temperature
     if before is not None:
         results[f"test_{main}_before"] = before
-        if problem.has_classes:  # Which rows were right is not known, so each cluster's rows count as alike.
-            rows = effective_rows(np.zeros(len(test.labels)), test.clusters)
-            results["test_accuracy_before_interval"] = wilson_interval(before, rows)
+        if interval := problem.interval_from_score(before, test.clusters, len(test.labels)):
+            results[f"test_{main}_before_interval"] = interval
     if unseen is not None:
         scores = score(problem, test[unseen]) if unseen.any() else {"samples": 0}
         results |= {f"test_{name}_unseen": scores[name] for name in [*metrics, f"{main}_interval"] if name in scores}

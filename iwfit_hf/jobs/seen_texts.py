@@ -12,9 +12,9 @@ from safetensors.numpy import save_file
 
 from ..data.repeats import has_key_among, text_keys, warn_of_overlap
 from ..history.storage import PRIVATE_FOLDER
-from ..report.saved_rows import saved_split
 from ..utils.files import atomically, require_intact
 from ..utils.messages import InputError, refuse_newer_format, say
+from .migrations import seen_texts_from_rows
 
 FORMAT_VERSION = 1
 FILE = f"{PRIVATE_FOLDER}/seen_texts.safetensors"
@@ -44,10 +44,7 @@ class SeenTexts:
             with safe_open(folder / FILE, framework="numpy") as file:
                 refuse_newer_format(folder / FILE, int(file.metadata()["format_version"]), FORMAT_VERSION)
                 return cls(**{name: file.get_tensor(name) for name in ("trained", *SPLITS)})
-        # A job of an earlier release left only its rows.
-        splits = {split: saved_split(folder, split) for split in SPLITS}
-        keys = {split: text_keys(rows) for split, rows in splits.items() if rows}
-        return cls(keys.get("train", _no_keys()), **keys)
+        return cls(**seen_texts_from_rows(folder))
 
     def save(self, folder: str | Path) -> None:
         with atomically(Path(folder, FILE)) as partial:

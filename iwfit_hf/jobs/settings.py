@@ -8,10 +8,12 @@ import torch
 from transformers import TrainingArguments
 
 from ..data.options import ReadOptions
+from ..data.splits import Splitter
 from ..finetuning.config import FineTuningConfig
 from ..utils.messages import InputError
 from ..weighting.config import WeightingConfig
 from .flags import Flags, JobSettings, select_fields
+from .migrations import SPLITTERS
 
 AUTO = "auto"  # the value of `model_name_or_path` or `fit_head_first` until the data, which decides it, has been read
 _JOB_DEFAULTS = {
@@ -103,7 +105,7 @@ class Settings(Generic[OwnSettings]):
     @classmethod
     def from_flags(cls, job_class: type[OwnSettings], given: Flags, model_defaults: Flags, stored: Flags) -> Self:
         """Complete the user's flags. `stored` has the defaults of a resumed job, which take the place of today's."""
-        flags = default_flags(job_class) | {"calibrate": True, "drop_overlap": True}
+        flags = default_flags(job_class)
         for layer in (model_defaults, _implied_defaults(given, model_defaults), stored, given):
             flags.update(layer)
         return cls._grouped(job_class, flags, frozenset(given), frozenset([*given, *stored]))
@@ -144,3 +146,7 @@ class Settings(Generic[OwnSettings]):
     @property
     def data_seed(self) -> int:
         return self.training.get("data_seed", 0)
+
+    @property
+    def splitter(self) -> Splitter:
+        return SPLITTERS[self.job.split_version](self.data_seed)

@@ -7,14 +7,15 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainingArguments, set_seed
 
-from ..evaluation.epochs import ComputeMetrics, LowerLossBreaksTies
+from ..data.repeats import column_values
+from ..evaluation.epochs import ComputeMetrics
 from ..evaluation.problems import problem_for
 from ..trainer import InstanceWeightedTrainer
 from ..utils.files import follow_umask, weight_files
-from ..utils.workarounds import ExtraCallbacks, add_extra_callbacks, forget_deepspeed_plugin, unprepare
+from ..utils.workarounds import add_extra_callbacks, forget_deepspeed_plugin, unprepare
 from .arguments import require_known_metric, require_trainable
 from .backbones import Backbone
-from .callbacks import DisableForValidation, StopWhenValidationStalls, TimeEstimate, stage_callbacks
+from .callbacks import KeepBatchesApart, set_callbacks
 from .encoding import Labelled, PaddingCollator, encode, only_logits
 from .heads import match_outputs
 from .results import read_results, write_results
@@ -24,7 +25,7 @@ from .target import Target
 def classifier_arguments(start: Backbone, data: Labelled, args: TrainingArguments, title: str) -> dict[str, Any]:
     """Give the model the data's classes, and return `Trainer`'s arguments. Messages call the data by `title`."""
     require_trainable(args, start.model, len(data.splits["train"]))
-    match_outputs(start.model, start.labels, data.splits["train"], data.labels, title)
+    match_outputs(start.model, start.trained, data.problem, column_values(data.splits["train"], "label"), title)
     rows = {name: encode(data, name, start.model, start.tokenizer) for name in data.splits if name != "test"}
     adam = {"lr": args.learning_rate, "betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
     return {
@@ -40,40 +41,20 @@ def classifier_arguments(start: Backbone, data: Labelled, args: TrainingArgument
     }
 
 
-def fine_tuning_arguments(
-    start: Backbone, target: Target, args: TrainingArguments
-) -> tuple[dict[str, Any], list[dict]]:
-    """Return `Trainer`'s arguments for the last stage, and the encoded rows that it is scored on."""
+def fine_tuning_arguments(start: Backbone, target: Target, args: TrainingArguments) -> dict[str, Any]:
+    """Return `Trainer`'s arguments for the last stage."""
     set_seed(args.seed)
     start.model.config.iwfit_columns = target.columns  # for `iwfit predict`
-    arguments = classifier_arguments(start, target, args, "Target")
-    if "test" not in target.splits:  # with folds
-        return arguments, arguments["train_dataset"]
-    return arguments, encode(target, "test", start.model, start.tokenizer)
+    return classifier_arguments(start, target, args, "Target")
 
 
-def classifier_callbacks(args: TrainingArguments, patience: int) -> ExtraCallbacks:
-    """Return the callbacks of a classifier's training with validation rows."""
-    callbacks = stage_callbacks(args, TimeEstimate(may_stop_early=patience > 0))
-    callbacks.append(LowerLossBreaksTies())
-    if patience:
-        callbacks.append(StopWhenValidationStalls(patience))
-    return callbacks
-
-
-def add_classifier_callbacks(trainer: Trainer, patience: int = 0) -> None:
-    """Add a job's callbacks to a classifier's trainer unless it has them, and check its `metric_for_best_model`."""
-    args = trainer.args
-    if not getattr(args, "extra_callbacks", None):
-        args.extra_callbacks = classifier_callbacks(args, patience)
+def ready_trainer(trainer: Trainer, by_group: bool = False) -> None:
+    """Check a classifier's `metric_for_best_model` before it trains, and give a stock Trainer the job's callbacks."""
     add_extra_callbacks(trainer)
-    has_job_metrics = isinstance(trainer.compute_metrics, ComputeMetrics)  # a user's script may have replaced them
-    if has_job_metrics and args.metric_for_best_model:
-        by_group = hasattr(trainer, "weighting") and bool(trainer.weighting.group_column)
-        require_known_metric(args.metric_for_best_model, trainer.compute_metrics.problem.name, by_group)
-        for callback in args.extra_callbacks:
-            if isinstance(callback, DisableForValidation):
-                callback.names.add("eval_do_concat_batches")  # which takes quadratic time
+    metric = trainer.args.metric_for_best_model
+    if metric and isinstance(trainer.compute_metrics, ComputeMetrics):  # which a user's script may have replaced
+        require_known_metric(metric, trainer.compute_metrics.problem, by_group)
+        trainer.add_callback(trainer.pop_callback(KeepBatchesApart) or KeepBatchesApart())
 
 
 def delete_checkpoints(args: TrainingArguments) -> None:
@@ -100,9 +81,9 @@ def save_stage(trainer: Trainer, metrics: dict[str, Any]) -> None:
 def train_stage(arguments: dict[str, Any], **configs: Any) -> None:
     """Train from the beginning, even if an interrupted attempt left checkpoints, and save the stage."""
     delete_checkpoints(arguments["args"])
-    arguments["args"].extra_callbacks = classifier_callbacks(arguments["args"], patience=0)
+    set_callbacks(arguments["args"])
     trainer = InstanceWeightedTrainer(**arguments, **configs)
-    add_classifier_callbacks(trainer)
+    ready_trainer(trainer, by_group=bool(trainer.weighting.group_column))
     save_stage(trainer, trainer.train().metrics)
 
 

@@ -1,37 +1,26 @@
 """Reads, splits, samples and checks the target: the data set that a job fine-tunes on."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 
-from ..data.labels import REGRESSION, SINGLE_LABEL, dataset_problem_type, label_names
+from ..data.labels import label_names
 from ..data.loading import load_text_data
 from ..data.options import normalize_name, require_column
 from ..data.repeats import column_values, has_key_among
 from ..data.sources import Source, source_name
 from ..data.spelling import label_finder, label_key
-from ..data.splits import (
-    CLUSTER,
-    FOLD,
-    NO_FOLD,
-    assign_folds,
-    complete_splits,
-    join_splits,
-    sample,
-    split_by_date,
-    with_clusters,
-    with_column,
-)
-from ..evaluation.problems import PROBLEMS, LabelCounts
-from ..history.columns import read_id_column
+from ..data.splits import CLUSTER, FOLD, NO_FOLD, assign_folds, join_splits, split_by_date, with_clusters, with_column
+from ..evaluation.problems import LabelCounts, dataset_problem
+from ..history.columns import read_groups, read_id_column
 from ..report.corrections import Decisions, read_corrections
 from ..utils.messages import InputError, listing, say, suggestion
 from ..weighting.config import WeightingConfig, default_rule, refuse_unsuited
-from ..weighting.fixed import open_history, require_same_length
-from ..weighting.groups import read_groups, require_repeated_groups
+from ..weighting.fixed import open_history, require_repeated_groups, require_same_length
 from .encoding import Labelled
 from .seen_texts import HELD_OUT, SPLITS, SeenTexts, held_out_keys, without_texts
 from .settings import Settings
@@ -59,9 +48,9 @@ class Target(Labelled):
     def validates_by_group(self) -> bool:
         """Whether the validation rows have groups, so that the worst one can choose the best epoch."""
         validation = self.splits["train" if self.folds else "validation"]
-        return self.problem == SINGLE_LABEL and self.weighting.group_column in validation.column_names
+        return bool(self.problem.group_metrics) and self.weighting.group_column in validation.column_names
 
-    @property
+    @cached_property
     def label_counts(self) -> LabelCounts:
         return LabelCounts.from_split(self.splits["train"], self.weighting)
 
@@ -105,7 +94,7 @@ def _require_different_labels(train: datasets.Dataset, origin: str) -> None:
     labels = column_values(train, "label")
     if len(set(map(tuple, labels) if labels.dtype == object else labels)) > 1:
         return
-    if dataset_problem_type(train) == REGRESSION:
+    if not dataset_problem(train).has_classes:
         raise InputError(f"Every training row of {origin} has the same score. Check --label_column.")
     names = listing(repr(label_names(train)[label]) for label in np.ravel(labels[0]))
     raise InputError(f"{origin} has one class only to train on, {names}. Check --label_column, or add other rows.")
@@ -140,8 +129,7 @@ def _hold_out(splits: datasets.DatasetDict, settings: Settings, seen: SeenTexts)
         first_dates = {"validation": job.validation_from, "test": job.test_from}
         return split_by_date(splits, job.date_column, job.date_format, first_dates)
     clusters = column_values(splits["train"], CLUSTER)
-    required = ["validation", "test"]
-    return complete_splits(splits, required, settings.data_seed, seen.by_split(), clusters, job.split_version)
+    return settings.splitter.complete(splits, ["validation", "test"], seen.by_split(), clusters)
 
 
 def _fold_count(splits: datasets.DatasetDict, settings: Settings, folds_by_default: bool) -> int:
@@ -186,14 +174,13 @@ def read_target(source: Source, settings: Settings, saved_model: str | None, fol
     With `folds_by_default`, a small data set without splits of its own is scored by folds.
     """
     job = settings.job
-    seed = settings.data_seed
     corrections = read_corrections(job.corrections or [])
     if job.validation_file or job.test_file:
         files: dict[str, Any] = {"train": source, "validation": job.validation_file, "test": job.test_file}
         source = {split: file for split, file in files.items() if file is not None}
     data = load_text_data(source, settings.reading)
     _require_different_labels(data.splits["train"], source_name(source))
-    refuse_unsuited(settings.weighting, dataset_problem_type(data.splits["train"]))
+    refuse_unsuited(settings.weighting, dataset_problem(data.splits["train"]).task)
     seen = SeenTexts.from_model(saved_model) if saved_model and job.drop_overlap else SeenTexts()
 
     given = with_clusters({name: data.splits[name] for name in SPLITS if name in data.splits}, job.keep_together)
@@ -201,7 +188,9 @@ def read_target(source: Source, settings: Settings, saved_model: str | None, fol
     if folds:
         if len(given) > 1:
             say(f"--folds joins the splits {listing(given)}")
-        with_overlap = whole = datasets.DatasetDict(train=_with_folds(join_splits(given), folds, seed, seen))
+        with_overlap = whole = datasets.DatasetDict(
+            train=_with_folds(join_splits(given), folds, settings.data_seed, seen)
+        )
     else:
         with_overlap = _hold_out(given, settings, seen)
         whole = _without_overlap(with_overlap, seen, job.drop_overlap)
@@ -210,9 +199,8 @@ def read_target(source: Source, settings: Settings, saved_model: str | None, fol
         for name in SPLITS
     }
     sizes = {"train": job.max_train_samples, "validation": job.max_eval_samples, "test": job.max_predict_samples}
-    splits = datasets.DatasetDict(
-        {name: sample(whole[name], sizes[name], seed, job.split_version) for name in SPLITS if name in whole}
-    )
+    sample = settings.splitter.sample
+    splits = datasets.DatasetDict({name: sample(whole[name], sizes[name]) for name in SPLITS if name in whole})
     scored = "train" if folds else "test"
     scored_count = (column_values(splits["train"], FOLD) != NO_FOLD).sum() if folds else len(splits["test"])
     if scored_count < _FEW_SCORED_ROWS and has_key_among(given["train"], seen.trained).any():
@@ -253,9 +241,12 @@ def read_target(source: Source, settings: Settings, saved_model: str | None, fol
 
 def with_label_defaults(settings: Settings, target: Target) -> tuple[Settings, Target]:
     """Add the last defaults: those that depend on the labels and on early stopping. The target gets the weighting."""
-    defaults: dict[str, Any] = {"rule": settings.weighting.rule or default_rule(target.problem), "folds": target.folds}
+    defaults: dict[str, Any] = {
+        "rule": settings.weighting.rule or default_rule(target.problem.task),
+        "folds": target.folds,
+    }
     if target.label_counts.accuracy_misleads:
-        defaults["metric_for_best_model"] = PROBLEMS[target.problem].epoch_metric(target.label_counts)
+        defaults["metric_for_best_model"] = target.problem.epoch_metric(target.label_counts)
     patience = settings.job.early_stopping_patience
     if patience:  # The mixing rules would otherwise spread their course over epochs that are never reached.
         defaults["mixing_epochs"] = max(3, patience + 1)
@@ -265,14 +256,15 @@ def with_label_defaults(settings: Settings, target: Target) -> tuple[Settings, T
 
 
 def refuse_labels_without_training(target: Target, earlier_labels: list[str]) -> None:
-    """Refuse a held-out label that neither the training rows nor an earlier stage's `earlier_labels` have."""
-    if target.problem != SINGLE_LABEL or target.folds:
+    """Refuse a held-out row of a class that neither the training rows nor an earlier stage's `earlier_labels` have."""
+    if target.folds:
         return
-    trained = [target.labels[label] for label in np.unique(column_values(target.unsampled["train"], "label"))]
+    trained = list(LabelCounts.from_split(target.unsampled["train"]).rows)
     trained_keys = set(map(label_key, [*earlier_labels, *trained]))
-    untrained_ids = [label for label, name in enumerate(target.labels) if label_key(name) not in trained_keys]
+    untrained = [name for name in target.labels if label_key(name) not in trained_keys]
     for split in (target.unsampled["validation"], target.unsampled["test"]):
-        is_untrained = np.isin(column_values(split, "label"), untrained_ids)
+        classes = target.problem.row_classes(column_values(split, "label"))
+        is_untrained = np.isin([] if classes is None else classes, untrained)
         if is_untrained.any():
             row = split[int(is_untrained.argmax())]
             raise InputError(

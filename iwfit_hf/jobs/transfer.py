@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase, TrainingArguments, set_seed
+from transformers import PreTrainedTokenizerBase, TrainingArguments, set_seed
 
-from ..data.labels import REGRESSION, SINGLE_LABEL, dataset_problem_type, label_names, model_problem_type
+from ..data.labels import label_names
 from ..data.loading import load_text_data
 from ..data.repeats import text_keys
 from ..data.spelling import label_finder, label_key
-from ..data.splits import complete_splits, sample
 from ..data.synthetic import write_sample
 from ..evaluation.problems import output_names
 from ..finetuning.config import FineTuningConfig, can_fit_head, is_word_model
@@ -25,69 +24,26 @@ from ..models.vectors import load_word_vectors, vector_size
 from ..trainer import InstanceWeightedTrainer
 from ..utils.messages import counted, say
 from ..utils.workarounds import is_sharded, zero3_init_disabled
-from . import backbones, default_model, folder
+from . import backbones, defaults, folder
 from .arguments import choose_metric, stage_arguments
 from .backbones import WORD_MODELS, Backbone
 from .encoding import Labelled, all_texts
-from .flags import Flags, TransferSettings
-from .heads import needs_new_head, resolve_label_map
+from .flags import TransferSettings
+from .heads import resolve_label_map
 from .job import Job
 from .seen_texts import HELD_OUT, SeenTexts, held_out_keys, without_texts
 from .settings import AUTO, Settings, parse_pairs
 from .stages import classifier_arguments, stage_results, train_stage
 from .target import Target, read_target, refuse_labels_without_training, with_label_defaults
 
-WORD_MODEL_DEFAULTS = {  # those of the paper, for the LSTM and the CNN
-    "learning_rate": 1e-3,
-    "weight_decay": 1e-4,
-    "lr_scheduler_type": "constant",
-    "max_grad_norm": 0.0,
-    "num_train_epochs": 5.0,
-    "source_epochs": 2.0,
-}
-TRANSFORMER_DEFAULTS = {"learning_rate": 5e-5, "weight_decay": 0.01, "num_train_epochs": 3.0, "source_epochs": 1.0}
-# These replace the epochs above wherever the job can keep its best epoch.
-WORD_MODEL_STOPPING = {"num_train_epochs": 50.0, "early_stopping_patience": 5}
-TRANSFORMER_STOPPING = {"num_train_epochs": 8.0, "early_stopping_patience": 2}
 MAX_WORDS = 4096  # a new word model reads this many tokens of a text
-
-
-def _may_stop_early(flags: Flags) -> bool:
-    """Whether the user's flags leave the length of training open, and let the job keep its best epoch."""
-    if "num_train_epochs" in flags or "max_steps" in flags or flags.get("load_best_model_at_end") is False:
-        return False
-    return "no" not in (flags.get("eval_strategy"), flags.get("save_strategy"))
-
-
-def _gains_from_averaging(flags: Flags, word_model: bool) -> bool:
-    """Whether a run that stops early should average its parameters, in place of the low rates at a schedule's end."""
-    if is_sharded(flags) or flags.get("optim", "").startswith("schedule_free"):
-        return False
-    if word_model:  # At their constant rate, a few heavy rows swing them from one class to another.
-        return "group_column" in flags or "weights_from" in flags
-    return True
-
-
-def transfer_settings(given: Flags, stored: Flags, job_class: type[TransferSettings] = TransferSettings) -> Settings:
-    """Complete the user's flags with the defaults that suit their model, or with a resumed job's `stored` ones."""
-    needs_encoder = "target" in given and not given.keys() & {"source", "pooling", "word_vectors"}
-    name = {**stored, **given}.get("model_name_or_path", AUTO if needs_encoder else "lstm")
-    word_model = name != AUTO and backbones.is_word_model_name(name, given.get("trust_remote_code", False))
-    defaults = {"model_name_or_path": name, "fit_head_first": AUTO}
-    defaults |= WORD_MODEL_DEFAULTS if word_model else TRANSFORMER_DEFAULTS
-    if name == "lstm":
-        defaults["source_epochs"] = 4.0  # it learns more slowly than the CNN
-    if _may_stop_early(given):
-        defaults |= WORD_MODEL_STOPPING if word_model else TRANSFORMER_STOPPING
-        defaults["average_parameters"] = _gains_from_averaging(given, word_model)
-    return Settings.from_flags(job_class, given, defaults, stored)
 
 
 @dataclass(frozen=True)
 class Source(Labelled):
     """The data set that a job pre-trains on."""
 
-    fit_head_first: bool
+    fit_head_first: bool = False
 
 
 class Prepared(NamedTuple):
@@ -110,11 +66,12 @@ def _read_data(settings: Settings, folds_by_default: bool) -> tuple[Target, data
             return target, None
         data = load_text_data(source_path, settings.second_reading, settings.reading)
 
-    whole = complete_splits(data.splits, ["validation"], settings.data_seed, version=job.split_version)
+    splitter = settings.splitter
+    whole = splitter.complete(data.splits, ["validation"])
     train = without_texts(whole["train"], held_out_keys(target.unsampled), "source", HELD_OUT, job.drop_overlap)
     splits = datasets.DatasetDict(
-        train=sample(train, job.max_source_samples, settings.data_seed, job.split_version),
-        validation=sample(whole["validation"], job.max_eval_samples, settings.data_seed, job.split_version),
+        train=splitter.sample(train, job.max_source_samples),
+        validation=splitter.sample(whole["validation"], job.max_eval_samples),
     )
     target = replace(
         target,
@@ -161,28 +118,19 @@ def _starting_model(
         if not source_splits:
             say(f"Without a --source to pre-train on, the {name} learns from the target's rows alone.")
     elif name == AUTO:
-        name = default_model.choose_encoder(list(all_texts(sample(target.splits["train"], 1000, settings.data_seed))))
+        name = defaults.choose_encoder(list(all_texts(settings.splitter.sample(target.splits["train"], 1000))))
         settings = settings.with_flags(model_name_or_path=name)
-        with default_model.downloading(name):
+        with defaults.downloading(name):
             start = _load_model(settings.job)
     else:
         start = _load_model(settings.job)
-    start = default_model.with_pooling(start, name, settings.job.encoder_pooling)
+    start = defaults.with_pooling(start, name, settings.job.encoder_pooling)
     return settings.with_defaults(encoder_pooling="mean" if reads_mean(start.model.config) else "first"), start
-
-
-def _has_new_outputs(known: list[str], config: PreTrainedConfig, source: Source | None, target: Target) -> bool:
-    """Whether the target needs an output that neither the model, which knows `known`, nor the source has trained."""
-    if target.problem != REGRESSION:
-        return None in map(label_finder([*known, *(source.labels if source else [])]), target.labels)
-    if source:
-        return source.problem != REGRESSION
-    return needs_new_head(known, model_problem_type(config), target.labels, REGRESSION)
 
 
 def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     """Read the data and load the starting model. On a resume, a new model takes its vocabulary from `saved`."""
-    uses_recipe = default_model.uses_recipe(settings)
+    uses_recipe = defaults.uses_recipe(settings)
     target, source_splits = _read_data(settings, uses_recipe and not is_sharded(settings.training))
     set_seed(settings.seed)
     settings, start = _starting_model(settings, target, source_splits, saved)
@@ -202,22 +150,26 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     warn_of_unknown_tokens(start.tokenizer, all_texts(scored_rows), "the test rows")
 
     source = None
+    trained = start.trained  # what the model's outputs will have been trained for when fine-tuning begins
     if source_splits:
-        problem = dataset_problem_type(source_splits["train"])
+        source = Source(source_splits, source_labels, {})
         is_allowed = settings.with_defaults(fit_head_first=True).finetuning.fit_head_first
-        is_new = needs_new_head(model_labels, model_problem_type(config), source_labels, problem)
-        source = Source(source_splits, source_labels, {}, is_allowed and is_new and not is_word_model(config))
+        is_new = not any(source.problem.kept_outputs(trained).values())
+        source = replace(source, fit_head_first=is_allowed and is_new and not is_word_model(config))
+        trained = replace(
+            source.problem, output_names=source_labels if is_new else list({*model_labels, *source_labels})
+        )
 
     if uses_recipe:
-        settings = settings.with_defaults(**default_model.recipe(settings, config, target))
+        settings = settings.with_defaults(**defaults.recipe(settings, config, target))
     else:
         is_pretrained = source is not None or name not in WORD_MODELS
-        has_new_outputs = _has_new_outputs(model_labels, config, source, target)
+        has_new_outputs = not all(target.problem.kept_outputs(trained).values())
         settings = settings.with_defaults(fit_head_first=has_new_outputs and can_fit_head(config, is_pretrained))
     # Trust would take the rows of a neglected group for wrong ones.
     weighs_groups = target.weighting.group_column or target.weighting.weights_from
-    has_trust = target.problem == SINGLE_LABEL and settings.finetuning.fit_head_first and not weighs_groups
-    if has_trust and reads_mean(config) and default_model.is_default_encoder(name, config):
+    has_trust = target.problem.task.has_margins and settings.finetuning.fit_head_first and not weighs_groups
+    if has_trust and reads_mean(config) and defaults.is_default_encoder(name, config):
         settings = settings.with_defaults(rule="noise_robust")
 
     finetuning = settings.finetuning
@@ -271,7 +223,7 @@ class TransferJob(Job):
     """
 
     _own_settings = TransferSettings
-    _complete_flags = staticmethod(transfer_settings)
+    _complete_flags = staticmethod(defaults.transfer_settings)
 
     def _prepare(self) -> tuple[Target, Backbone]:
         saved = folder.latest_saved(self.args, "source")

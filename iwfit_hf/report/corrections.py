@@ -17,10 +17,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ..data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, as_score
+from ..data.labels import as_score
 from ..data.options import ReadOptions, normalize_name
 from ..data.sources import read_source
-from ..data.spelling import label_key
+from ..data.spelling import label_key, sort_labels
 from ..data.tables import as_text
 from ..history.columns import row_ids
 from ..utils.messages import InputError, listing, say, suggestion, warn
@@ -134,70 +134,20 @@ def _corrections_in(table: pd.DataFrame, name: str, index: int) -> Iterator[Corr
 StoredLabel = int | float | str | list | None
 
 
-def _is_multi_hot(label: StoredLabel) -> bool:
-    return isinstance(label, list) and set(label) <= {0, 1}
+def _label_name(split: datasets.Dataset) -> str:
+    return "label" if "label" in split.column_names else "labels"
 
 
-class LabelColumn:
-    """A data set's `label` or `labels` column.
+def _stored_labels(split: datasets.Dataset) -> list[StoredLabel]:
+    return _columns(split, [_label_name(split)]).get(_label_name(split), [None] * len(split))
 
-    `problem` is None where labels cannot be written in a cell, as with tags. `names` adds to the class names that the
-    data set has itself, each with its id.
-    """
 
-    def __init__(self, split: datasets.Dataset, names: Mapping[str, int]) -> None:
-        self.name = next((name for name in ("label", "labels") if name in split.column_names), None)
-        feature = split.features.get(self.name)
-        stored = self.values(split)
-        example = next((label for label in stored if label is not None and label != []), None)
-        class_names = getattr(getattr(feature, "feature", feature), "names", [])
-        self.problem: str | None = SINGLE_LABEL
-        self._width = 0  # of a row of zeros and ones, where labels are stored so
-        classes: dict[str, int | str] = {}
-        if isinstance(example, float):
-            self.problem = REGRESSION
-        elif isinstance(example, str):
-            classes = {label: label for label in stored if isinstance(label, str)}
-        elif isinstance(example, int):
-            ids = range(len(class_names)) or {label for label in stored if isinstance(label, int)}
-            classes = {str(number): number for number in ids}
-        elif class_names and "source_row" in split.column_names:  # Other lists of classes may be tags.
-            self.problem = MULTI_LABEL
-        elif isinstance(example, list) and isinstance(example[0], float) and all(map(_is_multi_hot, stored)):
-            self.problem = MULTI_LABEL
-            self._width = len(example)
-            classes = {str(number): number for number in range(self._width)}
-        else:
-            self.problem = None
-        # A model without names of its own calls its classes LABEL_0 and so on.
-        unnamed = {f"LABEL_{number}": number for number in range(len(class_names))}
-        unnamed |= {f"LABEL_{number}": number for number in classes.values() if not isinstance(number, str)}
-        self._classes = {name: number for number, name in enumerate(class_names)} or classes | dict(names)
-        spellings = unnamed | dict(names) | self._classes
-        self._by_key = {label_key(plain_cell(name)): value for name, value in spellings.items()}
-        self._by_name = {plain_cell(name): value for name, value in spellings.items()}
-
-    def values(self, split: datasets.Dataset) -> list[StoredLabel]:
-        if self.name not in split.column_names:
-            return [None] * len(split)
-        return split.with_format("arrow", columns=[self.name])[:][self.name].to_pylist()
+class LabelCells:
+    """Reads the labels that are written in a table's cells. This base is for those that cannot be, such as tags."""
 
     def parse(self, written: str) -> StoredLabel:
         """Return the value to store. An error's message continues `str(correction)`."""
-        if self.problem is None:
-            raise InputError(f"to {written!r}, but this task's labels cannot be corrected. Write {KEEP} or {DROP}.")
-        if self.problem == REGRESSION:
-            if as_score(written) is None:
-                raise InputError(f"to {written!r}. Write a number, {KEEP} or {DROP}.")
-            return as_score(written)
-        if self.problem == SINGLE_LABEL:
-            return self._class(written)
-        parts = [written] if label_key(written) in self._by_key else written.split(";")
-        if written.startswith("["):
-            with suppress(ValueError):
-                parts = json.loads(written)
-        ids = sorted({self._class(plain_cell(part)) for part in parts})
-        return [float(number in ids) for number in range(self._width)] if self._width else ids
+        raise InputError(f"to {written!r}, but this task's labels cannot be corrected. Write {KEEP} or {DROP}.")
 
     def matches(self, written: str, stored: StoredLabel) -> bool:
         """Whether it is the stored label, allowing for the rounding of the page and of a spreadsheet."""
@@ -209,14 +159,73 @@ class LabelColumn:
             return math.isclose(value, stored, rel_tol=1e-5)
         return value == stored
 
-    def _class(self, written: str) -> int | str:
-        label = self._by_name.get(written, self._by_key.get(label_key(written)))
+
+class ScoreCells(LabelCells):
+    def parse(self, written: str) -> StoredLabel:
+        if as_score(written) is None:
+            raise InputError(f"to {written!r}. Write a number, {KEEP} or {DROP}.")
+        return as_score(written)
+
+
+class ClassCells(LabelCells):
+    """`classes` has what is stored for each class, by its name. `names` adds other names, each with its id."""
+
+    def __init__(self, classes: Mapping[str, int | str], names: Mapping[str, int]) -> None:
+        self.classes = classes
+        # A model without names of its own calls its classes LABEL_0 and so on.
+        unnamed = {f"LABEL_{number}": number for number in classes.values() if not isinstance(number, str)}
+        spellings = {**unnamed, **names, **classes}
+        self.by_key = {label_key(plain_cell(name)): value for name, value in spellings.items()}
+        self.by_name = {plain_cell(name): value for name, value in spellings.items()}
+
+    def parse(self, written: str) -> StoredLabel:
+        return self.find(written)
+
+    def find(self, written: str) -> int | str:
+        label = self.by_name.get(written, self.by_key.get(label_key(written)))
         if label is None:
             raise InputError(
-                f"to the unknown label {written!r}. Write {KEEP}, {DROP}, or one of {listing(self._classes)}."
-                f"{suggestion(written, [*self._classes, KEEP, DROP])}"
+                f"to the unknown label {written!r}. Write {KEEP}, {DROP}, or one of {listing(self.classes)}."
+                f"{suggestion(written, [*self.classes, KEEP, DROP])}"
             )
         return label
+
+
+class LabelSetCells(ClassCells):
+    width = 0  # of a row of zeros and ones, where labels are stored so
+
+    def parse(self, written: str) -> StoredLabel:
+        parts = [written] if label_key(written) in self.by_key else written.split(";")
+        if written.startswith("["):
+            with suppress(ValueError):
+                parts = json.loads(written)
+        ids = sorted({self.find(plain_cell(part)) for part in parts})
+        return [float(number in ids) for number in range(self.width)] if self.width else ids
+
+
+def _is_multi_hot(label: StoredLabel) -> bool:
+    return isinstance(label, list) and set(label) <= {0, 1}
+
+
+def _label_cells(split: datasets.Dataset, names: Mapping[str, int]) -> LabelCells:
+    """Return the reader for the split's kind of label. `names` are those of bare class ids."""
+    feature = split.features.get(_label_name(split))
+    named = {name: number for number, name in enumerate(getattr(getattr(feature, "feature", feature), "names", []))}
+    stored = _stored_labels(split)
+    example = next((label for label in stored if label is not None and label != []), None)
+    if isinstance(example, float):
+        return ScoreCells()
+    if isinstance(example, int | str):
+        present: dict[str, int | str] = {str(label): label for label in stored if isinstance(label, int | str)}
+        classes = {name: present[name] for name in sort_labels(present)} | dict(names)
+        return ClassCells(named or classes, names)
+    if named and "source_row" in split.column_names:  # Other lists of classes may be tags.
+        return LabelSetCells(named, names)
+    if isinstance(example, list) and isinstance(example[0], float) and all(map(_is_multi_hot, stored)):
+        cells = LabelSetCells({**{str(number): number for number in range(len(example))}, **names}, names)
+        cells.width = len(example)
+        return cells
+    return LabelCells()
 
 
 Data = TypeVar("Data", datasets.Dataset, datasets.DatasetDict)
@@ -293,10 +302,9 @@ class Decisions:
             say(f"{count:,} corrections are for {name} rows, which were not given")
 
         first = next(iter(splits.values()))
-        unnamed = LabelColumn(first, {})
-        self._original_labels = {name: unnamed.values(rows) for name, rows in splits.items()}
+        self._original_labels = {name: _stored_labels(rows) for name, rows in splits.items()}
         names = {name: number for number, name in enumerate(label_names)}
-        self._labels = LabelColumn(first, names or self._names_from_tables(matches, unnamed))
+        self._labels = _label_cells(first, names or self._names_from_tables(matches, _label_cells(first, {})))
         self._decided: dict[tuple, _Decision] = {}
         for correction, row in matches:
             try:
@@ -381,7 +389,7 @@ class Decisions:
             self._plain_texts[row[0], column] = set(map(normalize_name, texts))
         return shown not in self._plain_texts[row[0], column]
 
-    def _names_from_tables(self, matches: list[tuple[Correction, Row]], labels: LabelColumn) -> dict[str, int]:
+    def _names_from_tables(self, matches: list[tuple[Correction, Row]], labels: LabelCells) -> dict[str, int]:
         """Infer the names of bare class ids from the labels that the tables show for the same rows."""
         pairs = Counter(
             (correction.shown_label, self._original_labels[name][index])
@@ -404,7 +412,7 @@ class Decisions:
         original = self._original_labels[name][index]
         earlier = self._decided.get(key)
         current = earlier.label if earlier else original
-        shown = correction.shown_label if self._labels.problem else ""
+        shown = "" if type(self._labels) is LabelCells else correction.shown_label
         is_as_shown = not shown or self._labels.matches(shown, current) or self._labels.matches(shown, original)
         is_certain = self._by_source or (self._id_column and (name == "train" or "own_id" in correction.identity))
         if not is_as_shown and not is_certain:
@@ -431,7 +439,7 @@ class Decisions:
         self._decided[key] = decision
 
     def _corrected(self, name: str, split: datasets.Dataset, quiet: bool) -> datasets.Dataset:
-        labels = self._labels.values(split)
+        labels = _stored_labels(split)
         marks = _columns(split, [REVIEWED]).get(REVIEWED, [None] * len(split))
         kept = [True] * len(split)
         counts: Counter[str] = Counter()
@@ -456,8 +464,8 @@ class Decisions:
         rows = split.with_format("arrow")[:]
         columns = dict(zip(rows.column_names, rows.columns))
         features = split.features.copy()
-        if counts["relabelled"] and self._labels.name:
-            columns[self._labels.name] = pa.array(labels, rows[self._labels.name].type)
+        if counts["relabelled"]:
+            columns[_label_name(split)] = pa.array(labels, rows[_label_name(split)].type)
         if "text" in columns:  # Where every column is a tensor, a collator might choke on one that is not.
             columns[REVIEWED] = pa.array(marks, pa.string())
             features[REVIEWED] = datasets.Value("string")

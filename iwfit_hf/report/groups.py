@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
 from ..data.spelling import label_key
+from ..history.columns import group_names
 from ..utils.messages import quoted
-from ..weighting.groups import group_names, subgroup_ids
 from .table import PREFIX, is_held_out, is_training, label_margins
 
 MAX_GROUPS = 20  # in a column that is searched
@@ -139,8 +140,8 @@ def ranking_strata(rows: pa.Table, column: str) -> np.ndarray:
     margins = label_margins(rows)
     is_judged = (labels >= 0) & ~np.isnan(margins)
     groups = group_names(rows[column].to_pylist())
-    group_ids = subgroup_ids(groups, None)
-    subgroups = subgroup_ids(groups, labels)
+    group_ids = pd.factorize(groups)[0]
+    subgroups = pd.Series(groups).groupby([groups, labels]).ngroup().to_numpy()
     strata = labels.copy()
     for subgroup in np.unique(subgroups[is_judged]):
         members = subgroups == subgroup

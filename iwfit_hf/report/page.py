@@ -11,10 +11,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..history.columns import group_names
 from ..history.history import BLUE, ORANGE, LossHistory
-from ..weighting.groups import group_names
 from .corrections import IDENTITY_COLUMNS, SHOWN_CHARACTERS
-from .saved_rows import run_id
+from .rows import run_id
 from .table import is_held_out
 
 if TYPE_CHECKING:

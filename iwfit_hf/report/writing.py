@@ -3,10 +3,10 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -18,25 +18,22 @@ from ..data.tables import write_table
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
 from ..hub.upload import hide_private_files
+from ..trainer import InstanceWeightedTrainer
 from ..utils.files import read_versioned, versioned_json, write_text
 from ..utils.messages import InputError, listing, say, warn
 from ..weighting.fixed import REVIEWED
 from .corrections import LABEL_COPY
-from .gathering import gather_rows, section_for_history
 from .groups import WeakGroup, describe_weak_groups
 from .page import render
-from .saved_rows import load_rows, saved_corrections, saved_problem
+from .rows import gather_rows, load_rows, saved_corrections, saved_problem, section_for_history
 from .sections import SECTIONS, Section
 from .table import MEASURES, PREFIX, Columns, is_training, join_history
-
-if TYPE_CHECKING:
-    from ..trainer import InstanceWeightedTrainer
 
 FORMAT_VERSION = 1  # of `report.json`, which has the checksum of each table as we wrote it
 
 
 def write_report(
-    trainer_or_folder: "InstanceWeightedTrainer | str | os.PathLike",
+    trainer_or_folder: InstanceWeightedTrainer | str | os.PathLike,
     texts: Sequence[str] | None = None,
     *,
     table_format: str = "csv",
@@ -65,7 +62,7 @@ def write_report(
 
 
 def report_table(
-    trainer_or_folder: "InstanceWeightedTrainer | str | os.PathLike", texts: Sequence[str] | None = None
+    trainer_or_folder: InstanceWeightedTrainer | str | os.PathLike, texts: Sequence[str] | None = None
 ) -> pd.DataFrame:
     """Return the report's table without writing a file.
 
@@ -96,13 +93,15 @@ def report_on_folder(folder: str, table_format: str) -> None:
     say("Correct rows on the page or in the table, and train again with --corrections FILE.")
 
 
-def review_job(rows: pa.Table, history: LossHistory) -> tuple[float, list[WeakGroup]]:
-    """Return the share of a job's training rows that are worth a look, and its unbalanced weak groups."""
+def review_job(rows: pa.Table, history: LossHistory) -> tuple[dict[str, float], list[str]]:
+    """Return a job's `suspect_label_share`, if its rows can be marked, and the lines about its weak groups."""
     report = Report(Path(), history, join_history(rows, history, None), SECTIONS[saved_problem(rows)])
-    return report.worth_a_look.get("train", 0) / is_training(report.rows).sum(), report.unbalanced_groups
+    marked = report.worth_a_look
+    results = {"suspect_label_share": marked["train"] / is_training(report.rows).sum()} if marked else {}
+    return results, describe_weak_groups(report.unbalanced_groups)
 
 
-def _gather(source: "InstanceWeightedTrainer | str | os.PathLike", texts: Sequence[str] | None) -> "Report":
+def _gather(source: InstanceWeightedTrainer | str | os.PathLike, texts: Sequence[str] | None) -> "Report":
     if isinstance(source, str | os.PathLike):
         folder = Path(source).parent if Path(source).name == PRIVATE_FOLDER else Path(source)
         history = LossHistory.load(folder)
@@ -126,23 +125,19 @@ def _gather(source: "InstanceWeightedTrainer | str | os.PathLike", texts: Sequen
     return Report(folder, history, rows, section)
 
 
+@dataclass
 class Report:
-    """The report on a run's rows. `corrections` are the files that a job was given, and None for any other run."""
+    """The report on a run's rows."""
 
-    def __init__(
-        self,
-        folder: Path,
-        history: LossHistory,
-        rows: pa.Table,
-        section: Section,
-        corrections: list[str] | None = None,
-    ) -> None:
-        self.folder = folder
-        self.history = history
-        self.rows = rows
-        self.section = section
-        self.corrections = corrections
-        self.page = folder / PRIVATE_FOLDER / "report.html"
+    folder: Path
+    history: LossHistory
+    rows: pa.Table
+    section: Section
+    corrections: list[str] | None = None  # the files that a job was given. None for any other run
+
+    @property
+    def page(self) -> Path:
+        return self.folder / PRIVATE_FOLDER / "report.html"
 
     @cached_property
     def weak_groups(self) -> list[WeakGroup]:

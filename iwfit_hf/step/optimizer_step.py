@@ -109,11 +109,11 @@ class OptimizerStep:
         if self._previewing:
             return scored.train_losses.mean()
 
-        train_losses = scored.train_losses
-        terms = [one.extra_row_loss(scored.inputs, scored.scores, batch.history) for one in self.run.techniques]
-        for term in [self.run.weigher.extra_losses(scored.inputs, batch.slots), *terms]:
-            if term is not None:
-                train_losses = train_losses + term
+        for technique in self.run.techniques:
+            technique.on_scored(scored.inputs, scored.scores)
+        train_losses = sum(
+            self.run.weigher.extra_losses(scored.inputs, batch.slots, batch.history), scored.train_losses
+        )
 
         if batch.coefficients is None:
             self._keep_records(batch, batch.weights, scored, train_losses.detach())

@@ -16,15 +16,15 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import unwrap_peft_model
 
+from ..finetuning import Technique
 from ..finetuning.adversarial import AdversarialPass
 from ..finetuning.averaging import ParameterAverage
 from ..finetuning.config import FineTuningConfig
 from ..finetuning.layer_groups import LayerGroups, find_layer_groups, frozen
 from ..finetuning.schedules import GradualUnfreezing
-from ..finetuning.technique import SelfDistillation, Technique
 from ..history import columns, samplers
 from ..history.history import LossHistory
-from ..history.storage import PRIVATE_FOLDER
+from ..history.storage import PRIVATE_FOLDER, model_to_group
 from ..history.table import SCRATCH_SLOT
 from ..history.tagging import BatchRows, PackedRowIndex, RowTags, TrainingSet
 from ..padding.cpu import KeptEmbeddingGradients
@@ -111,13 +111,13 @@ class TrainingRun(TrainerCallback):
         self.kept_gradients = KeptEmbeddingGradients(self.model) if keeps_gradients else None
 
         self.steps_taken = 0  # since this run began or resumed
-        self.earlier_loss_sum = self.history.notes.loss_sum if self.checkpoint else 0.0  # None if it was not saved
+        self.earlier_loss_sum = self.history.notes.loss_sum
         self.commit_step: Callable[[], None] | None = None  # set once all of a step's micro-batches are weighted
         self.can_weigh_from_labels = False  # whether `OptimizerStep.weigh_ahead` can do without a forward pass
 
     def layer_groups(self) -> LayerGroups:
         """Return the layer groups. After a resume they are those that the optimizer was saved with."""
-        model = self.model if self.history.notes.prompt_has_layer_group else unwrap_peft_model(self.model)
+        model = model_to_group(self.model, self.history.notes, bool(self.finetuning.layerwise_lr_decay))
         with frozen(model, self.finetuning.freeze):
             return find_layer_groups(model, self.finetuning.layer_groups)
 
@@ -127,8 +127,6 @@ class TrainingRun(TrainerCallback):
         yield ParameterAverage(self.model, finetuning.average_parameters, private_folder)
         if finetuning.gradual_unfreezing:
             yield GradualUnfreezing(self.layer_groups())
-        if self.weighting.prediction_pull:
-            yield SelfDistillation(self.weighting.prediction_pull)
         if finetuning.adversarial:
             yield AdversarialPass(self.model, finetuning.adversarial, finetuning.adversarial_easing)
 
@@ -179,9 +177,6 @@ class TrainingRun(TrainerCallback):
             causes.append("Trainer skips no further than a stream's first pass. Give the stream a length.")
         for cause in causes:
             warn(f"This resume may not end as the unbroken run would: {cause}")
-        lacks_prompt = self.scorer.has_prompt and not self.history.notes.prompt_has_layer_group
-        if lacks_prompt and self.finetuning.layerwise_lr_decay:
-            warn("The checkpoint's optimizer lacks the PEFT prompt, which stays untrained. Start anew to train it.")
 
     def on_epoch_begin(self, *args: object, **kwargs: object) -> None:
         self.epoch += 1
@@ -272,7 +267,7 @@ class TrainingRun(TrainerCallback):
         self.reads.flush()
         notes = self.history.notes
         notes.global_step = self.state.global_step
-        notes.loss_sum = None if self.earlier_loss_sum is None else self.earlier_loss_sum + loss_sum
+        notes.loss_sum = self.earlier_loss_sum + loss_sum
         self.weigher.save_to(notes)
         if finished:
             if self.scorer.task:  # a resume from the last step has scored nothing

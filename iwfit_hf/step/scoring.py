@@ -5,7 +5,7 @@ is the one that reproduces that loss from the logits, and every later batch is c
 """
 
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,10 +20,19 @@ from ..padding import PackedLogits
 from ..utils.messages import InputError, listing, warn
 from ..utils.tensors import DeferredReads
 from .setup import TrainingSetup
-from .tasks import IGNORE_INDEX, PER_ROW, TASKS, LossInputs, RowScores, Task
+from .tasks import (
+    IGNORE_INDEX,
+    PER_ROW,
+    SPAN_LABELS,
+    TASKS,
+    LossInputs,
+    ModelOutputs,
+    RowScores,
+    Task,
+    find_labels,
+    likely_tasks,
+)
 
-ModelOutputs = MutableMapping[str, Tensor] | Sequence[Tensor]
-SPAN_LABELS = ("start_positions", "end_positions")
 _ONE_LOSS_A_ROW = 'return one loss a row (reduction="none") from the model or from compute_loss_func'
 _CLASS_WEIGHTS_REMEDY = (
     "If it has class weights (`weight` or `pos_weight`), remove the custom loss, and pass them to the trainer:\n\n"
@@ -49,25 +58,6 @@ class ForwardPass:
         if "loss" in self.outputs:
             self.outputs["loss"] = loss
         return self.outputs
-
-
-def find_labels(inputs: Mapping[str, Tensor], label_name: str) -> Tensor | None:
-    """Return a batch's labels, or None. An answer's start and end positions are stacked as (rows, 2)."""
-    if all(name in inputs for name in SPAN_LABELS):
-        return torch.stack([inputs[name].reshape(-1) for name in SPAN_LABELS], 1)
-    labels = inputs.get(label_name)
-    return labels if isinstance(labels, Tensor) else None
-
-
-def find_logits(outputs: ModelOutputs) -> Tensor | None:
-    """Return a model's logits, or None. Start and end logits are stacked as (rows, 2, tokens)."""
-    if not isinstance(outputs, Mapping):
-        logits = outputs[1] if isinstance(outputs, Sequence) and len(outputs) > 1 else None
-    elif outputs.get("end_logits") is not None:
-        logits = torch.stack([outputs["start_logits"], outputs["end_logits"]], 1)
-    else:
-        logits = outputs.get("logits")
-    return logits if isinstance(logits, Tensor) else None
 
 
 def find_aux_loss(outputs: ModelOutputs, model: nn.Module) -> Tensor | None:
@@ -270,14 +260,13 @@ class RowScorer:
         """Drop the candidates whose loss is not the model's. Under mixed precision that may take several batches."""
         if len(self.candidates) == 1:
             return self.candidates[0]
-        tasks = self.candidates if self.candidates else [task for task in TASKS if task.fits(inputs)]
+        tasks = likely_tasks(inputs, self.candidates or TASKS)
         if not tasks:
             raise InputError(
                 f"Logits of shape {tuple(inputs.logits.shape)} and {inputs.labels.dtype} labels of shape "
                 f"{tuple(inputs.labels.shape)} belong to no task that this trainer knows. To weight any other loss, "
                 f"{_ONE_LOSS_A_ROW}."
             )
-        tasks = sorted(tasks, key=lambda task: not task.is_likely(inputs))
         if len(tasks) > 1 and model_loss is not None and model_loss.isfinite():
             value = model_loss.item()
             errors = {task: abs(value - task.batch_loss(inputs, task.score(inputs)).item()) for task in tasks}

@@ -10,6 +10,7 @@ from transformers import Trainer, TrainingArguments
 from ..finetuning.config import FineTuningConfig
 from ..finetuning.schedules import SlantedTriangularLR
 from ..utils.messages import InputError
+from ..utils.workarounds import label_name_of
 
 _SUPPORTED_PACKAGES = ("iwfit_hf", "transformers", "trl")  # whose trainers' overrides we know
 
@@ -41,7 +42,7 @@ class TrainingSetup:
         )
         return cls(
             args=trainer.args,
-            label_name=trainer.label_names[0] if len(trainer.label_names) == 1 else "labels",
+            label_name=label_name_of(trainer),
             num_processes=trainer.accelerator.num_processes,
             mixed_precision=trainer.accelerator.mixed_precision,
             is_sharded=sharding_engine(trainer) is not None,

@@ -5,6 +5,7 @@ the rows' losses from it. To add a task, subclass `Task` here, and list it in `T
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
@@ -12,6 +13,27 @@ from torch import Tensor
 from torch.nn import functional as F
 
 IGNORE_INDEX = -100  # the label that is no target
+SPAN_LABELS = ("start_positions", "end_positions")
+ModelOutputs = MutableMapping[str, Tensor] | Sequence[Tensor]
+
+
+def find_labels(inputs: Mapping[str, Tensor], label_name: str) -> Tensor | None:
+    """Return a batch's labels, or None. An answer's start and end positions are stacked as (rows, 2)."""
+    if all(name in inputs for name in SPAN_LABELS):
+        return torch.stack([inputs[name].reshape(-1) for name in SPAN_LABELS], 1)
+    labels = inputs.get(label_name)
+    return labels if isinstance(labels, Tensor) else None
+
+
+def find_logits(outputs: ModelOutputs) -> Tensor | None:
+    """Return a model's logits, or None. Start and end logits are stacked as (rows, 2, tokens)."""
+    if not isinstance(outputs, Mapping):
+        logits = outputs[1] if isinstance(outputs, Sequence) and len(outputs) > 1 else None
+    elif outputs.get("end_logits") is not None:
+        logits = torch.stack([outputs["start_logits"], outputs["end_logits"]], 1)
+    else:
+        logits = outputs.get("logits")
+    return logits if isinstance(logits, Tensor) else None
 
 
 @dataclass(frozen=True)
@@ -78,6 +100,9 @@ class Task(ABC):
     name: str  # stored in the history, and used to choose the report's section
     supports_smoothing = False
     counts_from_labels = True  # whether `count_targets` can do without the logits
+    has_margins = False  # whether a row's label is one class, which has a margin over the others
+    takes_class_weights = False
+    bias: str | None = None  # what weighting by the loss would do to the predictions. The default is then `uniform`
 
     @abstractmethod
     def fits(self, inputs: LossInputs) -> bool:
@@ -95,6 +120,18 @@ class Task(ABC):
         """Return each row's number of targets, from the labels alone."""
         return torch.ones(num_rows, device=labels.device)
 
+    def class_ids(self, labels: Tensor) -> Tensor | None:
+        """Return the class that each row's label stands for, if the classes exclude each other."""
+        return None
+
+    def class_weight_by_row(self, class_weights: Tensor, labels: Tensor) -> Tensor | float:
+        """Return what the classes' weights multiply each row's weight by."""
+        return 1.0
+
+    def class_weight_loss(self, class_weights: Tensor, inputs: LossInputs) -> Tensor | None:
+        """Return what the classes' weights add to each row's loss."""
+        return None
+
     def batch_loss(self, inputs: LossInputs, scores: RowScores) -> Tensor:
         """Compute the loss as a stock model does: the mean over all targets, for each of DataParallel's replicas."""
         means = []
@@ -105,6 +142,7 @@ class Task(ABC):
 
 class Regression(Task):
     name = "regression"
+    bias = "pull the predicted scores towards the outliers"
 
     def fits(self, inputs: LossInputs) -> bool:
         return inputs.logits.ndim <= 2 and inputs.labels.numel() == inputs.logits.numel()
@@ -124,6 +162,8 @@ class Regression(Task):
 
 class MultiLabel(Regression):
     name = "multi_label_classification"
+    takes_class_weights = True
+    bias = "inflate the probabilities of rare labels"
 
     def is_likely(self, inputs: LossInputs) -> bool:
         return inputs.problem_type == self.name
@@ -131,9 +171,16 @@ class MultiLabel(Regression):
     def elementwise_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits, labels, reduction="none")
 
+    def class_weight_loss(self, class_weights: Tensor, inputs: LossInputs) -> Tensor:
+        """Weight each label's positive term, as `pos_weight` does."""
+        logits = inputs.logits.to(inputs.precision).reshape(inputs.num_rows, -1)
+        positive_terms = inputs.labels.to(logits).view_as(logits) * F.softplus(-logits)
+        return ((class_weights.to(logits) - 1) * positive_terms).mean(1)
+
 
 class SoftLabels(Task):
     name = "soft_labels"
+    bias = "inflate the probabilities of rare classes"
 
     def fits(self, inputs: LossInputs) -> bool:
         logits = inputs.logits
@@ -145,6 +192,9 @@ class SoftLabels(Task):
     def score(self, inputs: LossInputs) -> RowScores:
         log_probs = inputs.logits.log_softmax(1, dtype=inputs.precision)
         return RowScores.from_losses(-(inputs.labels.to(log_probs) * log_probs).sum(1))
+
+    def class_ids(self, labels: Tensor) -> Tensor:
+        return labels.argmax(1)
 
 
 def _sum_by_row(values: Tensor, num_rows: int, token_rows: Tensor | None) -> Tensor:
@@ -189,8 +239,16 @@ class Tokens(Task):
         return _sum_by_row((self.align(labels) != IGNORE_INDEX).float(), num_rows, token_rows)
 
 
+class Tagging(Tokens):
+    """Token classification. Only the model's class tells it from a masked language model's task."""
+
+    bias = "inflate the probabilities of rare tags"
+
+
 class SingleLabel(Tokens):
     name = "single_label_classification"
+    has_margins = True
+    takes_class_weights = True
 
     def fits(self, inputs: LossInputs) -> bool:
         """The class ids may be stored as floats, which DeBERTa accepts."""
@@ -199,6 +257,12 @@ class SingleLabel(Tokens):
 
     def score(self, inputs: LossInputs) -> RowScores:
         return replace(super().score(inputs), margins=LabelMargins.from_logits(inputs.logits, inputs.labels))
+
+    def class_ids(self, labels: Tensor) -> Tensor:
+        return labels.long().reshape(-1)
+
+    def class_weight_by_row(self, class_weights: Tensor, labels: Tensor) -> Tensor:
+        return class_weights[self.class_ids(labels).clamp(min=0)]  # a row whose label is ignored has no weight anyway
 
 
 class NextToken(Tokens):
@@ -277,3 +341,8 @@ TASKS: list[Task] = [  # of two that are equally likely, the earlier is preferre
     NextToken(),
 ]
 PER_ROW = PerRow()  # chosen by the shape of the loss, whatever the logits are
+
+
+def likely_tasks(inputs: LossInputs, tasks: Sequence[Task] = TASKS) -> list[Task]:
+    """Return those of the tasks that can score these logits and labels, the most likely first."""
+    return sorted((task for task in tasks if task.fits(inputs)), key=lambda task: not task.is_likely(inputs))

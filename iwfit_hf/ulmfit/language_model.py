@@ -31,7 +31,7 @@ from transformers import (
 from ..finetuning.layer_groups import find_layer_groups
 from ..finetuning.schedules import slanted_triangular_factor, split_by_layer
 from ..jobs.backbones import load_model
-from ..jobs.callbacks import TimeEstimate, stage_callbacks
+from ..jobs.callbacks import set_callbacks
 from ..models import AWDLSTMForCausalLM
 from ..utils.messages import InputError
 from ..utils.workarounds import add_extra_callbacks
@@ -155,7 +155,7 @@ def train_language_model(
     steps = math.ceil(args.num_train_epochs * train_set.windows)
     schedule = LambdaLR(optimizer, partial(slanted_triangular_factor, total=steps))
     collator = DataCollatorForLanguageModeling(tokenizer) if is_masked(model.config) else default_data_collator
-    args.extra_callbacks = stage_callbacks(args, TimeEstimate(may_stop_early=False))
+    set_callbacks(args)
     trainer = Trainer(model, args, collator, train_set, eval_set, tokenizer, optimizers=(optimizer, schedule))
     trainer.model_accepts_loss_kwargs = False  # GPT-2's first position would count among the targets
     add_extra_callbacks(trainer)

@@ -29,7 +29,7 @@ from transformers import (
 from transformers.integrations import deepspeed
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_pt_utils import BatchRebalanceSampler
-from transformers.trainer_utils import PredictionOutput, has_length
+from transformers.trainer_utils import has_length, unwrap_peft_model
 
 
 @contextmanager
@@ -47,19 +47,6 @@ def replaced(owner: object, **values: object) -> Iterator[None]:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
-
-
-def predict_with_step(trainer: Trainer, dataset: object, prediction_step: Callable) -> PredictionOutput:
-    """Run Trainer's prediction loop with `prediction_step`, and return all rows in order, as a list of batches.
-
-    By default it follows the training's sampling strategy, and copies all earlier batches to append each new one.
-    """
-    with (
-        replaced(trainer.args, train_sampling_strategy="sequential", dataloader_drop_last=False),
-        replaced(trainer.args, prediction_loss_only=False, eval_do_concat_batches=False, batch_eval_metrics=False),
-        replaced(trainer, prediction_step=prediction_step, compute_metrics=None, preprocess_logits_for_metrics=None),
-    ):
-        return Trainer.predict(trainer, dataset)  # a subclass's own may need more arguments, or generate
 
 
 class ExtraCallbacks(list):
@@ -86,6 +73,16 @@ def add_extra_callbacks(trainer: Trainer) -> None:
     for callback in getattr(trainer.args, "extra_callbacks", ()):
         if not any(callback is present for present in callbacks):
             trainer.add_callback(callback)
+
+
+def model_of(trainer: Trainer) -> PreTrainedModel:
+    """Return the trainer's model without the wrappers of DDP, DeepSpeed, the compiler and PEFT."""
+    return unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
+
+
+def label_name_of(trainer: Trainer) -> str:
+    """Return the name of the input that the loss is taken against."""
+    return trainer.label_names[0] if len(trainer.label_names) == 1 else "labels"
 
 
 def tokenizer_of(trainer: Trainer) -> PreTrainedTokenizerBase | None:

@@ -12,22 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
-from ..data.labels import MULTI_LABEL, SINGLE_LABEL
 from ..history.columns import AnyDataset
 from ..history.history import LossHistory
 from ..history.storage import RunNotes
+from ..step.tasks import MultiLabel, Regression, SoftLabels, Tagging, Task
 from ..utils.messages import InputError, listing, suggestion
 from ..utils.tensors import preserved_random_state
 from . import rules
 from .rules import DEFAULT_RULE, get_rule_spec, resolve_burn_in_epochs
-
-# The tasks on which weighting by the loss biases the model, so that they default to `uniform`, and the bias.
-_SHIFTED_TASKS = {
-    "regression": "pull the predicted scores towards the outliers",
-    MULTI_LABEL: "inflate the probabilities of rare labels",
-    "soft_labels": "inflate the probabilities of rare classes",
-    "token_classification": "inflate the probabilities of rare tags",
-}
 
 
 def _is_finite_and_non_negative(value: object) -> bool:
@@ -177,36 +169,37 @@ class WeightingConfig:
         return spec.metric(rows, *settings)
 
 
-def default_rule(task: str | None) -> str:
-    """Return the rule for a task, such as a model's `problem_type`, where the user has named none."""
-    return "uniform" if task in _SHIFTED_TASKS else DEFAULT_RULE
+def default_rule(task: Task | None) -> str:
+    """Return the rule for a task, where the user has named none."""
+    return "uniform" if task and task.bias else DEFAULT_RULE
 
 
-def expected_task(model: nn.Module, dataset: AnyDataset) -> str | None:
+def expected_task(model: nn.Module, dataset: AnyDataset) -> Task | None:
     """Return the task as far as the model and a row show it before any forward pass, or None."""
     config = getattr(model, "config", None)
     class_names = " ".join(cls.__name__ for cls in type(model).__mro__)
     if "ForTokenClassification" in class_names:
-        return "token_classification"
+        return Tagging()
     if re.search(r"LM\b|LMHead|ConditionalGeneration|QuestionAnswering|MultipleChoice", class_names):
         return None  # whatever their config says of labels is a leftover
     problem_type = getattr(config, "problem_type", None)
-    if problem_type in _SHIFTED_TASKS:
-        return problem_type
+    for task in (Regression(), MultiLabel()):
+        if task.name == problem_type:
+            return task
     num_labels = getattr(config, "num_labels", None)
     if num_labels == 1:
-        return "regression"
+        return Regression()
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__") or len(dataset) == 0:
-        return problem_type
+        return None
     with preserved_random_state(torch.device("cpu")):  # the rows may have random augmentation
         row = dataset[0]
     label = row.get("labels", row.get("label")) if isinstance(row, Mapping) else None
     if isinstance(label, np.ndarray | np.generic | Tensor):
         label = label.tolist()
     if isinstance(label, list) and label and isinstance(label[0], float):
-        return "soft_labels" if problem_type else MULTI_LABEL
+        return SoftLabels() if problem_type else MultiLabel()
     # A model with a number of classes takes a float for a class id.
-    return "regression" if isinstance(label, float) and num_labels is None else problem_type
+    return Regression() if isinstance(label, float) and num_labels is None else None
 
 
 def resumed_config(config: WeightingConfig, is_named: bool, saved: RunNotes | None) -> WeightingConfig:
@@ -220,12 +213,12 @@ def resumed_config(config: WeightingConfig, is_named: bool, saved: RunNotes | No
     return config
 
 
-def describe_rule(config: WeightingConfig, default_for: str | None = None) -> str:
+def describe_rule(config: WeightingConfig, default_for: Task | None = None) -> str:
     """Return the console line that says how rows are weighted. `default_for` is the task, if no rule was named."""
     text = " and by ".join([f'Weighting rows by the rule "{config.rule_name}"', *config.fixed_weight_settings])
     reason = ""
-    if config.rule == "uniform" and default_for in _SHIFTED_TASKS:
-        reason = f" That is the default here, since weighting by the loss would {_SHIFTED_TASKS[default_for]}."
+    if config.rule == "uniform" and default_for and default_for.bias:
+        reason = f" That is the default here, since weighting by the loss would {default_for.bias}."
     if config.is_unweighted:
         return f"{text}: all count alike, as in Trainer.{reason}"
     text += f".{reason} The log's `loss` is weighted, and `plain_loss` is what Trainer would show."
@@ -262,23 +255,19 @@ def refuse_on_streams(config: WeightingConfig, known_length: bool) -> None:
             )
 
 
-def refuse_unsuited(config: WeightingConfig, task: str | None) -> None:
-    """Raise `InputError` for a setting that the task, such as a model's `problem_type`, cannot have."""
-    if task == SINGLE_LABEL:
-        return
-    settings = {
+def refuse_unsuited(config: WeightingConfig, task: Task) -> None:
+    """Raise `InputError` for a setting that the task cannot have."""
+    remedy = "task with the stock loss, which this is not. Use another rule or a weight_column."
+    need_margins = {
         f"The rule {config.rule}": get_rule_spec(config.rule).needs_classes,
-        "class_weights": config.class_weights is not None and task != MULTI_LABEL,
         "keep_class_shares": config.keep_class_shares,
         "prediction_pull": config.prediction_pull,
     }
-    for setting, is_chosen in settings.items():
-        if is_chosen:
-            kinds = "single-label or multi-label" if setting == "class_weights" else "single-label"
-            raise InputError(
-                f"{setting} needs a {kinds} task with the stock loss, which this is not. Use another rule or a "
-                "weight_column."
-            )
+    for setting, is_chosen in need_margins.items():
+        if is_chosen and not task.has_margins:
+            raise InputError(f"{setting} needs a single-label {remedy}")
+    if config.class_weights is not None and not task.takes_class_weights:
+        raise InputError(f"class_weights needs a single-label or multi-label {remedy}")
 
 
 def rule_warnings(

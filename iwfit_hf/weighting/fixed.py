@@ -1,10 +1,8 @@
 """What is known about the rows before training: their classes' weights, their own, and their groups' offsets."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-import datasets
 import numpy as np
 import pandas as pd
 import torch
@@ -17,8 +15,7 @@ from ..history.table import SCRATCH_SLOT
 from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import InputError, listing, suggestion
 from ..utils.tensors import preserved_random_state
-from . import groups
-from .config import WeightingConfig
+from .config import WeightingConfig, expected_task
 
 REVIEWED = "iwfit:reviewed"  # the column in which a review leaves "kept" or "changed"
 HARD_SHARE = 0.07
@@ -53,8 +50,9 @@ def _balanced_weights(dataset: columns.AnyDataset, num_classes: int) -> np.ndarr
     return counts.sum() / np.count_nonzero(counts) / counts.clip(min=1)
 
 
-def _weights_from_mapping(setting: Mapping, id2label: Mapping[int, str], num_classes: int) -> np.ndarray:
+def _weights_from_mapping(setting: Mapping, model: nn.Module, num_classes: int) -> np.ndarray:
     """Return the weights that a mapping gives by label name or class id. Other classes get 1."""
+    id2label = getattr(getattr(model, "config", None), "id2label", None) or {}
     label2id = {name: class_id for class_id, name in id2label.items()}
     weights = np.ones(num_classes)
     for label, weight in setting.items():
@@ -70,31 +68,19 @@ def _weights_from_mapping(setting: Mapping, id2label: Mapping[int, str], num_cla
 
 
 def class_weights(
-    setting: str | Mapping | Sequence[float],
-    dataset: columns.AnyDataset,
-    id2label: Mapping[int, str],
-    num_classes: int,
-) -> np.ndarray:
-    """Return one weight for each class, from the value of `WeightingConfig.class_weights`."""
+    dataset: columns.AnyDataset, model: nn.Module, config: WeightingConfig, num_classes: int
+) -> np.ndarray | None:
+    """Return one weight for each class, or None without `class_weights`."""
+    setting = config.class_weights
+    if setting is None:
+        return None
     if setting == "balanced":
         return _balanced_weights(dataset, num_classes)
     if isinstance(setting, Mapping):
-        return _weights_from_mapping(setting, id2label, num_classes)
+        return _weights_from_mapping(setting, model, num_classes)
     if len(setting) != num_classes:
         raise InputError(f"class_weights has {len(setting)} entries for {num_classes} classes. Give one a class.")
     return np.array(setting, dtype=float)
-
-
-def largest_class_share(dataset: columns.AnyDataset) -> float | None:
-    """Return the commonest label's share of the rows, or None if counting would mean running the user's code."""
-    for name in sorted({"labels", "label"}.intersection(columns.stored_columns(dataset)), reverse=True):
-        if isinstance(dataset, datasets.Dataset):
-            labels = dataset.with_format("arrow", columns=[name])[:][name].to_pandas()
-        else:
-            labels = pd.Series([columns.as_number(row[name]) for row in dataset])
-        if pd.api.types.is_numeric_dtype(labels) and labels.notna().all():
-            return float(labels[labels != IGNORE_INDEX].value_counts(normalize=True).max())
-    return None
 
 
 # The hard rows of an earlier run
@@ -194,7 +180,39 @@ def _hard_row_weights(
     return np.where(is_known, weights[slots], np.median(weights))
 
 
+# Groups of rows, such as sources or languages
+
+
+def require_repeated_groups(groups: np.ndarray, column: str) -> None:
+    count = len(set(groups))
+    if count > len(groups) / 2:
+        raise InputError(
+            f'group_column="{column}" has {count:,} different values in {len(groups):,} rows, so it names no groups. '
+            "Choose a column of few values, such as a source or a language."
+        )
+
+
+def balancing_weights(groups: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Rescale the rows' weights so that all groups, which are numbered, have one total. A total of 0 stays."""
+    totals = np.bincount(groups, weights)
+    common_total = weights.sum() / np.count_nonzero(totals)
+    return weights * common_total / np.where(totals > 0, totals, 1)[groups]
+
+
 # All that is fixed about a row
+
+
+def class_ids(dataset: columns.AnyDataset, model: nn.Module) -> np.ndarray | None:
+    """Return each row's class, or None if the task is not single-label."""
+    has_labels = columns.has_column(dataset, "label") or columns.has_column(dataset, "labels")
+    task = expected_task(model, dataset)
+    if not has_labels or (task and not task.has_margins):
+        return None
+    first = dataset[0]
+    if np.ndim(first["labels"] if "labels" in first else first.get("label")) > 0:
+        return None
+    labels = np.array([columns.as_number(label) for label in columns.read_labels(dataset)[1]])
+    return labels.astype(int) if np.array_equal(labels, labels.round()) else None
 
 
 def fixed_weights(dataset: columns.AnyDataset, model: nn.Module, config: WeightingConfig) -> np.ndarray | None:
@@ -211,39 +229,31 @@ def fixed_weights(dataset: columns.AnyDataset, model: nn.Module, config: Weighti
         if config.weights_from is None and not config.group_column:
             return weights
 
-        labels = groups.class_ids(dataset, model)
+        labels = class_ids(dataset, model)
         if config.weights_from is not None:
             history = open_history(config.weights_from)
             weights *= _hard_row_weights(history, dataset, ids, labels)
         if config.group_column:
-            names = groups.read_groups(dataset, config.group_column)
-            groups.require_repeated_groups(names, config.group_column)
-            weights = groups.balancing_weights(pd.factorize(names)[0], weights)
+            names = columns.read_groups(dataset, config.group_column)
+            require_repeated_groups(names, config.group_column)
+            weights = balancing_weights(pd.factorize(names)[0], weights)
     return weights
-
-
-@dataclass(frozen=True)
-class GroupOffsets:
-    """What training adds to the logits under `group_column`: `by_group[groups[position]]` for each row."""
-
-    groups: np.ndarray
-    by_group: np.ndarray
 
 
 def group_offsets(
     dataset: columns.AnyDataset, model: nn.Module, config: WeightingConfig, num_classes: int
-) -> GroupOffsets | None:
-    """Return log p(class | group), or None without a `group_column` or a class for each row.
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return each row's group, and each group's log p(class | group). It is None unless rows have a group and a class.
 
-    With these added to its logits in training, a model gains nothing from recognizing the group.
+    With these offsets added to its logits in training, a model gains nothing from recognizing the group.
     """
     if not config.group_column:
         return None
     with preserved_random_state(torch.device("cpu")):
-        labels = groups.class_ids(dataset, model)
+        labels = class_ids(dataset, model)
         if labels is None:
             return None
-        row_groups, names = pd.factorize(groups.read_groups(dataset, config.group_column))
+        row_groups, names = pd.factorize(columns.read_groups(dataset, config.group_column))
         weights = fixed_weights(dataset, model, config)
     assert weights is not None
     columns.check_labels(labels, num_classes, range(len(labels)))
@@ -252,7 +262,7 @@ def group_offsets(
     # A class that a group lacks counts as its commonest, or the model would never learn to tell the two apart.
     largest = totals.max(1, keepdims=True)
     shares = np.divide(totals, largest, out=np.ones_like(totals), where=totals > 0)
-    return GroupOffsets(row_groups, np.log(shares))
+    return row_groups, np.log(shares)
 
 
 def confirmed_rows(dataset: columns.AnyDataset) -> np.ndarray:

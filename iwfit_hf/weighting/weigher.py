@@ -1,17 +1,16 @@
 """Computes each row's weight from its loss and its history."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from ..data.labels import MULTI_LABEL, SINGLE_LABEL
-from ..history.columns import AnyDataset
+from ..history.columns import AnyDataset, stored_class_ids
 from ..history.storage import RunNotes
 from ..history.table import RowHistory
-from ..step.tasks import LabelMargins, LossInputs, Task
+from ..step.tasks import IGNORE_INDEX, LabelMargins, LossInputs, Task
 from ..utils.messages import InputError
 from ..utils.tensors import map_fields, on_device, widest_float
 from . import fixed
@@ -113,9 +112,7 @@ class Weigher:
         self._saved_balance = notes.class_balance
         self._balance: ClassBalance | None = None
         self._class_weights: Tensor | None = None
-        self._positive_weights: Tensor | None = None
-        self._row_groups: Tensor | None = None
-        self._group_offsets: Tensor | None = None
+        self._groups_and_offsets: list[Tensor] = []
 
     def save_to(self, notes: RunNotes) -> None:
         """Write the state into `notes`, to be saved with the history."""
@@ -142,51 +139,47 @@ class Weigher:
         """Set up what depends on the task and on the width of the logits. Call it before weighing a forward pass."""
         if task is self._task:
             return
-        config = self.config
-        refuse_unsuited(config, task.name)
+        refuse_unsuited(self.config, task)
         self._task = task
-        if config.class_weights is not None:
-            id2label = getattr(getattr(self.model, "config", None), "id2label", None) or {}
-            weights = on_device(
-                fixed.class_weights(config.class_weights, self.dataset, id2label, num_outputs), self.device
-            )
-            if task.name == MULTI_LABEL:
-                self._positive_weights = weights
-            else:
-                self._class_weights = weights
-        if task.name == SINGLE_LABEL:
+        class_weights = fixed.class_weights(self.dataset, self.model, self.config, num_outputs)
+        if class_weights is not None:
+            self._class_weights = on_device(class_weights, self.device)
+        if task.has_margins:
             self._balance = self._new_balance(num_outputs)
-            offsets = fixed.group_offsets(self.dataset, self.model, config, num_outputs)
-            if offsets is not None:
-                self._row_groups = on_device(offsets.groups, self.device)
-                self._group_offsets = on_device(offsets.by_group, self.device)
+            offsets = fixed.group_offsets(self.dataset, self.model, self.config, num_outputs)
+            self._groups_and_offsets = [on_device(values, self.device) for values in offsets or ()]
 
     def _new_balance(self, num_classes: int) -> ClassBalance | None:
         is_kept = self.config.keep_class_shares
         if is_kept is None and self.spec.keeps_class_shares != "if_skewed":
             is_kept = self.spec.keeps_class_shares == "always"
-        if is_kept is None:
-            share = fixed.largest_class_share(self.dataset)
-            is_kept = None if share is None else share >= DOMINANT_SHARE
+        if is_kept is None and (labels := stored_class_ids(self.dataset)) is not None:
+            _, counts = np.unique(labels[labels != IGNORE_INDEX], return_counts=True)
+            is_kept = counts.max(initial=0) >= DOMINANT_SHARE * counts.sum()
         if is_kept is not None and not is_kept:
             return None
         state = on_device(self._saved_balance or np.zeros((3, num_classes)), self.device)
         return ClassBalance(state, only_if_skewed=is_kept is None)
 
-    def extra_losses(self, inputs: LossInputs, slots: Tensor) -> Tensor | None:
-        """Return what a multi-label task's class weights, or the groups' offsets, add to each row's loss.
-
-        The rule and the history see the loss without it.
-        """
-        if self._positive_weights is not None:
-            logits = inputs.logits.to(inputs.precision).reshape(len(slots), -1)
-            positive_terms = inputs.labels.to(logits).view_as(logits) * F.softplus(-logits)
-            return ((self._positive_weights.to(logits) - 1) * positive_terms).mean(1)
-        if self._task is not None and self._group_offsets is not None and self._row_groups is not None:
+    def extra_losses(self, inputs: LossInputs, slots: Tensor, history: RowHistory) -> Iterator[Tensor]:
+        """Yield what the settings add to each row's loss. The rule and the history see the loss without it."""
+        task = self._task
+        assert task is not None
+        if (
+            self._class_weights is not None
+            and (loss := task.class_weight_loss(self._class_weights, inputs)) is not None
+        ):
+            yield loss
+        if self._groups_and_offsets:
+            row_groups, offsets = self._groups_and_offsets
             logits = inputs.logits.to(inputs.precision)
-            adjusted = replace(inputs, logits=logits + self._group_offsets[self._row_groups[slots]].to(logits))
-            return self._task.score(adjusted).losses - self._task.score(inputs).losses
-        return None
+            adjusted = replace(inputs, logits=logits + offsets[row_groups[slots]].to(logits))
+            yield task.score(adjusted).losses - task.score(inputs).losses
+        if self.config.prediction_pull and history.mean_probs is not None:
+            # The cross-entropy against the row's squared and renormalized mean probabilities. A first visit has 0.
+            sharpened = history.mean_probs.to(inputs.logits.device).square()
+            targets = self.config.prediction_pull * sharpened / sharpened.sum(1, keepdim=True).clamp(min=1e-30)
+            yield -(targets * inputs.logits.log_softmax(1, dtype=inputs.precision)).sum(1)
 
     def weigh(self, rows: RuleInputs, num_targets: Tensor, fixed_weights: np.ndarray | None) -> RowWeights:
         """Compute each row's weight: (metric + ε) × class weight × fixed weight. A row without targets gets 0."""
@@ -195,7 +188,7 @@ class Weigher:
         unbalanced_metric = None
         if self._balance:
             unbalanced_metric = metric
-            metric = self._balance.balanced(metric, _class_ids(rows.labels))
+            metric = self._balance.balanced(metric, rows.labels.long().reshape(-1))
 
         if config.epsilon is not None:
             values = metric + config.epsilon
@@ -205,8 +198,8 @@ class Weigher:
             values = metric
         if config.metric_bounds:
             values = values.clamp(*config.metric_bounds)
-        if self._class_weights is not None:
-            values = values * self._class_weights[_class_ids(rows.labels)]
+        if self._task and self._class_weights is not None:
+            values = values * self._task.class_weight_by_row(self._class_weights, rows.labels)
         if fixed_weights is not None:
             values = values * on_device(fixed_weights, self.device)
         values = values.masked_fill(num_targets == 0, 0)
@@ -231,8 +224,3 @@ class Weigher:
         self.mean_metric = updated.where(count > 0, self.mean_metric)
         if self._balance and margins and weights.unbalanced_metric is not None:
             self._balance.add_step(weights.unbalanced_metric, margins.labels, kept)
-
-
-def _class_ids(labels: Tensor) -> Tensor:
-    """Return the labels as indices. An ignored label becomes 0, which is harmless, since its row has no weight."""
-    return labels.long().reshape(-1).clamp(min=0)

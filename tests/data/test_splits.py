@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iwfit_hf.data.repeats import has_key_among, text_keys
-from iwfit_hf.data.splits import assign_folds, complete_splits, sample, split_by_date
+from iwfit_hf.data.splits import Splitter, assign_folds, split_by_date
 from iwfit_hf.data.tables import as_dataset
+from iwfit_hf.jobs.migrations import SPLITTERS
 from iwfit_hf.utils.messages import InputError
 
 WANTED = ["validation", "test"]
@@ -25,15 +26,15 @@ def train_only(texts, labels, **more):
 def test_every_row_lands_in_one_split_with_all_copies_of_its_text(repeats, seed):
     numbers = [*range(40), *repeats]
     texts = [f"Text {number}" if place % 2 else f"text  {number}" for place, number in enumerate(numbers)]
-    splits = complete_splits(train_only(texts, [number % 3 for number in numbers]), WANTED, seed)
+    splits = Splitter(seed).complete(train_only(texts, [number % 3 for number in numbers]), WANTED)
     assert sorted(row for split in splits.values() for row in split["source_row"]) == list(range(len(numbers)))
     assert sum(len({numbers[row] for row in split["source_row"]}) for split in splits.values()) == len(set(numbers))
 
 
 def test_splits_and_samples_are_stratified_and_seeded():
     data = train_only([str(n) for n in range(1001)], [0] * 700 + [1] * 200 + [2] * 100 + [3])
-    first, again, other = (complete_splits(data, WANTED, seed) for seed in (1, 1, 2))
-    for split in (first["validation"], first["test"], sample(data["train"], 100, 0)):
+    first, again, other = (Splitter(seed).complete(data, WANTED) for seed in (1, 1, 2))
+    for split in (first["validation"], first["test"], Splitter(0).sample(data["train"], 100)):
         assert Counter(split["label"]) == pytest.approx({0: 70, 1: 20, 2: 10}, abs=1)
     assert list(first["test"]["text"]) == list(again["test"]["text"]) != list(other["test"]["text"])
 
@@ -42,16 +43,17 @@ def test_held_out_rows_resemble_a_file_with_many_tiny_classes():
     labels = [*range(4)] * 150 + [*range(4, 64)] * 3
     data = train_only(list(map(str, range(780))), labels)
     for seed in range(5):
-        splits = complete_splits(data, WANTED, seed)
-        for split in (splits["validation"], splits["test"], sample(data["train"], 78, seed)):
+        splits = Splitter(seed).complete(data, WANTED)
+        for split in (splits["validation"], splits["test"], Splitter(seed).sample(data["train"], 78)):
             assert np.mean(np.array(split["label"]) >= 4) == pytest.approx(180 / 780, abs=0.04)
 
 
 def test_version_1_draws_the_rows_that_its_release_drew():
     data = train_only([f"Text {n % 35}" for n in range(40)], [n % 3 for n in range(40)])
-    splits = complete_splits(data, WANTED, 3, version=1)
+    splitter = SPLITTERS[1](3)
+    splits = splitter.complete(data, WANTED)
     found = [
-        list(rows["source_row"]) for rows in (splits["validation"], splits["test"], sample(data["train"], 5, 3, 1))
+        list(rows["source_row"]) for rows in (splits["validation"], splits["test"], splitter.sample(data["train"], 5))
     ]
     assert found == [[13, 18, 23, 28], [11, 15, 16, 30], [4, 23, 30, 32, 33]]
 
@@ -63,21 +65,21 @@ CLUSTERED = st.lists(st.tuples(st.integers(1, 4), st.integers(0, 12)), min_size=
 def test_clusters_stay_whole_and_training_keeps_every_class(sizes_and_labels, seed):
     clusters = np.arange(len(sizes_and_labels)).repeat([size for size, _ in sizes_and_labels])
     labels = [sizes_and_labels[cluster][1] + row % 2 for row, cluster in enumerate(clusters)]  # mixed in a cluster
-    splits = complete_splits(train_only(list(map(str, range(len(labels)))), labels), WANTED, seed, clusters=clusters)
+    splits = Splitter(seed).complete(train_only(list(map(str, range(len(labels)))), labels), WANTED, clusters=clusters)
     assert sum(len(set(clusters[list(split["source_row"])])) for split in splits.values()) == len(sizes_and_labels)
     assert set(splits["train"]["label"]) == set(labels)
 
 
 def test_a_few_large_clusters_can_be_split():
     data = train_only(list(map(str, range(120))), [0, 1] * 60)
-    splits = complete_splits(data, WANTED, 0, clusters=np.arange(6).repeat(20))
+    splits = Splitter(0).complete(data, WANTED, clusters=np.arange(6).repeat(20))
     assert splits.num_rows == {"train": 80, "validation": 20, "test": 20}
 
 
 def test_a_new_row_follows_its_cluster_into_the_earlier_training_rows():
     data = train_only(list(map(str, range(100))), [0, 1] * 50)
     keys = text_keys(data["train"])
-    splits = complete_splits(data, WANTED, 0, {"test": keys[:10], "train": keys[50:80]}, np.arange(100) % 50)
+    splits = Splitter(0).complete(data, WANTED, {"test": keys[:10], "train": keys[50:80]}, np.arange(100) % 50)
     assert {*range(30), *range(50, 80)} <= set(splits["train"]["source_row"])
 
 
@@ -110,7 +112,7 @@ def test_a_text_whose_hash_fills_64_bits_is_found():
 
 def test_too_few_rows_are_refused():
     with pytest.raises(ValueError, match="too few to cut out a test split"):
-        complete_splits(train_only(["a", "b", "c"], [0, 0, 1]), WANTED, 0)
+        Splitter(0).complete(train_only(["a", "b", "c"], [0, 0, 1]), WANTED)
 
 
 def dated(form, days=20):

@@ -15,7 +15,7 @@ from iwfit_hf import InputError
 from iwfit_hf.evaluation.calibration import Calibration, fit_review_thresholds
 from iwfit_hf.evaluation.problems import LabelCounts, MultiLabelProblem, SingleLabelProblem, problem_for
 from iwfit_hf.evaluation.scores import Predictions
-from iwfit_hf.jobs.heads import calibrate, match_classes
+from iwfit_hf.jobs.heads import calibrate, match_outputs
 
 from tests.tiny import bert
 
@@ -90,7 +90,7 @@ def test_no_threshold_is_set_without_a_held_out_row_of_a_rare_class():
 def test_a_calibrated_model_gives_the_logits_and_labels_that_were_scored(has_bias, tmp_path):
     config = tf.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, pad_token_id=0, initializer_range=1.0)
     model = (bert(num_labels=2) if has_bias else tf.GPT2ForSequenceClassification(config)).eval()
-    match_classes(model, [], ["a", "b"], "Target")
+    match_outputs(model, SingleLabelProblem([]), SingleLabelProblem(["a", "b"]), None, "Target")
     ids = torch.randint(1, 9, (50, 5))
     before = model(ids).logits.detach().numpy()
     held_out = Predictions(*rare_rows(2000))
@@ -106,7 +106,9 @@ def test_a_calibrated_model_gives_the_logits_and_labels_that_were_scored(has_bia
     assert problem.probabilities(logits) == pytest.approx(expected.probabilities(expected_logits), abs=1e-5)
     assert (logits.argmax(1) == problem.decode_logits(logits)).all() == has_bias  # as `pipeline` decides
 
-    match_classes(model, ["a", "b"], ["a", "b"], "Target")  # as a job that trains it further does
+    match_outputs(
+        model, SingleLabelProblem(["a", "b"]), SingleLabelProblem(["a", "b"]), None, "Target"
+    )  # as a job that trains it further does
     assert problem_for(model.config).calibration == Calibration()
 
 
@@ -114,7 +116,7 @@ def test_a_calibrated_model_gives_the_logits_and_labels_that_were_scored(has_bia
 @pytest.mark.parametrize("every_row_has_a_label", [True, False])
 def test_a_text_gets_a_label_if_every_training_row_had_one(every_row_has_a_label, enabled):
     model = bert()
-    match_classes(model, [], list("abc"), "Target", MultiLabelProblem.name)
+    match_outputs(model, MultiLabelProblem([]), MultiLabelProblem(list("abc")), None, "Target")
     logits = np.random.default_rng(0).normal(size=(200, 3))
     counts = LabelCounts(dict.fromkeys("abc", 50), every_row_has_a_label=every_row_has_a_label)
     calibrate(model, Predictions(draw(MultiLabelProblem, logits), logits), counts, enabled)

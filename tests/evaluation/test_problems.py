@@ -15,8 +15,8 @@ from iwfit_hf.cli import main
 from iwfit_hf.data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, dataset_problem_type
 from iwfit_hf.data.loading import load_text_data
 from iwfit_hf.data.options import ReadOptions
-from iwfit_hf.evaluation.problems import Scale
-from iwfit_hf.jobs.heads import match_scores, rescale
+from iwfit_hf.evaluation.problems import RegressionProblem, Scale, SingleLabelProblem
+from iwfit_hf.jobs.heads import match_outputs, rescale
 
 from tests.commands import run
 from tests.evaluation.test_evaluation import evaluate
@@ -146,7 +146,7 @@ def test_both_directions_of_ulmfit_predict_scores():
 
 def test_a_head_without_a_bias_is_only_stretched():
     model = tf.GPT2ForSequenceClassification(tf.GPT2Config(vocab_size=9, n_embd=4, n_layer=1, n_head=1, num_labels=3))
-    match_scores(model, [], np.array([1.0, 7.0]), "Target")
+    match_outputs(model, SingleLabelProblem([]), RegressionProblem(["score"]), np.array([1.0, 7.0]), "Target")
     before = model.eval()(torch.ones(1, 3, dtype=int)).logits.item()
     rescale(model, Scale())
     assert model(torch.ones(1, 3, dtype=int)).logits.item() == pytest.approx(5 * before)

@@ -10,10 +10,10 @@ from transformers import Trainer, TrainerState
 
 from iwfit_hf import WeightingConfig
 from iwfit_hf.evaluation import baseline
-from iwfit_hf.evaluation.epochs import LowerLossBreaksTies, epoch_score
 from iwfit_hf.evaluation.problems import LabelCounts, MultiLabelProblem, RegressionProblem, SingleLabelProblem
-from iwfit_hf.evaluation.scores import Predictions
+from iwfit_hf.evaluation.scores import Predictions, epoch_score
 from iwfit_hf.jobs import results
+from iwfit_hf.jobs.callbacks import LowerLossBreaksTies
 
 
 def split(labels, names="ab", **columns):
@@ -86,7 +86,7 @@ def test_the_baselines_memory_does_not_grow_with_the_classes(monkeypatch):
 def test_skewed_or_weighted_classes_are_not_judged_by_accuracy(rows, weighting, metric, rare):
     labels = np.arange(len(rows)).repeat(rows).tolist()
     counts = LabelCounts.from_split(split(labels, "abcdef"), WeightingConfig(**weighting))
-    assert (SingleLabelProblem.epoch_metric(counts), counts.rare) == (metric, list(rare))
+    assert (SingleLabelProblem([]).epoch_metric(counts), counts.rare) == (metric, list(rare))
 
 
 def test_a_tie_goes_to_the_lower_loss():
@@ -102,8 +102,14 @@ def test_a_tie_goes_to_the_lower_loss():
         best.append(trainer.state.best_global_step)
     assert (best, trainer.state.best_metric) == ([0, 1, 2, 2, 2, 5], 0.9)
 
-    epochs = [Predictions(np.arange(2), sureness * np.eye(2)) for sureness in (-1, 1, 3, 2)]
-    assert max(epochs, key=lambda epoch: epoch_score(SingleLabelProblem("ab"), "accuracy", epoch)) is epochs[2]
+
+def test_an_epochs_score_is_higher_the_better_and_comes_with_its_loss():
+    problem = SingleLabelProblem("ab")
+    epoch = Predictions(np.array([0, 1, 1]), np.log([[0.8, 0.2], [0.4, 0.6], [0.9, 0.1]]))
+    loss = -np.log([0.8, 0.6, 0.1]).mean()
+    assert epoch_score(problem, "accuracy", epoch) == pytest.approx((2 / 3, loss))
+    assert epoch_score(problem, "loss", epoch) == pytest.approx((-loss, loss))
+    assert epoch_score(problem, "worst_group_accuracy", epoch, np.array(list("xxx"))) == pytest.approx((0.5, loss))
 
 
 # The summary

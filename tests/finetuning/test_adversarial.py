@@ -221,7 +221,7 @@ def test_the_optimizer_and_a_users_hook_see_dense_gradients(tmp_path):
 def test_the_move_does_not_depend_on_the_gradients_length_in_fp32(scale):
     """A well-fitted row's gradient cannot be squared in fp32, and MPS has no wider type."""
     adversary = AdversarialPass(bert(), RADIUS, 0.0)
-    adversary.extra_row_loss(LossInputs(torch.zeros(2, 3), torch.zeros(2), 2), RowScores(*torch.ones(3, 2)), None)
+    adversary.on_scored(LossInputs(torch.zeros(2, 3), torch.zeros(2), 2), RowScores(*torch.ones(3, 2)))
     vectors, gradient = torch.randn(2, 2, 5, 8)
     norms = vectors.norm(dim=(1, 2), keepdim=True) / gradient.norm(dim=(1, 2), keepdim=True)
     scaled = gradient * torch.tensor([scale, 1.0])[:, None, None]

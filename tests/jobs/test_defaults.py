@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from transformers import BertTokenizer, pipeline
 
 from iwfit_hf import InstanceWeightedTrainer, LossHistory, TransferJob
-from iwfit_hf.jobs import backbones, default_model
+from iwfit_hf.jobs import backbones, defaults
 from iwfit_hf.jobs.callbacks import epochs_without_improvement
 
 from tests.commands import run
@@ -43,7 +43,7 @@ def encoders(monkeypatch):
     words = sorted(set(re.findall("[a-z]+", " ".join(pd.read_csv("target/train.csv").text).lower())))
     for name in ("ENGLISH", "MULTILINGUAL"):
         save_encoder(name.lower(), words)
-        monkeypatch.setattr(default_model, name, name.lower())
+        monkeypatch.setattr(defaults, name, name.lower())
 
 
 # The model
@@ -134,7 +134,7 @@ def test_lora_on_the_default_encoder_saves_the_model_and_the_checkpoint_that_wer
     ],
 )
 def test_the_users_flags_and_a_named_model_win_over_the_recipe(flags, expected, encoders, monkeypatch):
-    monkeypatch.setattr(default_model, "is_faster_in_bf16", lambda device: True)
+    monkeypatch.setattr(defaults, "is_faster_in_bf16", lambda device: True)
     start(f"--target target --output_dir out {flags}")
     assert {name: stored_settings().get(name) for name in expected} == expected
 
@@ -177,8 +177,8 @@ def test_a_word_model_reads_long_texts_whole_and_a_job_counts_those_that_it_cuts
 @pytest.mark.filterwarnings("ignore:.*unknown to the tokenizer")
 def test_a_few_rows_in_a_script_that_the_english_encoder_lacks_get_the_multilingual_one(encoders):
     english = list(pd.read_csv("target/train.csv").text[:90])
-    assert default_model.choose_encoder(english + ["อาหารอร่อยมากและพนักงานบริการดี"] * 10) == "multilingual"
-    assert default_model.choose_encoder([f"{text} 👍" for text in english]) == "english"
+    assert defaults.choose_encoder(english + ["อาหารอร่อยมากและพนักงานบริการดี"] * 10) == "multilingual"
+    assert defaults.choose_encoder([f"{text} 👍" for text in english]) == "english"
 
 
 @pytest.mark.filterwarnings("ignore:.*unknown to the tokenizer")
@@ -190,7 +190,7 @@ def test_another_language_gets_the_multilingual_encoder(text, encoders, capsys):
 
 
 def test_an_encoder_that_cannot_be_had_names_the_cnn(monkeypatch):
-    monkeypatch.setattr(default_model, "ENGLISH", "./no/such/encoder")
+    monkeypatch.setattr(defaults, "ENGLISH", "./no/such/encoder")
     with pytest.raises(SystemExit, match="could not be downloaded.*--model_name_or_path cnn"):
         start("--target target")
 

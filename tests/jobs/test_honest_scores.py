@@ -9,9 +9,9 @@ import pytest
 
 from iwfit_hf import ULMFiTJob
 from iwfit_hf.data.splits import FOLD
+from iwfit_hf.jobs.defaults import transfer_settings
 from iwfit_hf.jobs.seen_texts import FILE, SeenTexts
 from iwfit_hf.jobs.target import read_target
-from iwfit_hf.jobs.transfer import transfer_settings
 from iwfit_hf.utils.messages import InputError
 
 from tests.commands import run

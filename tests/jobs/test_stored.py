@@ -10,7 +10,7 @@ import pytest
 from iwfit_hf import FineTuningConfig, TransferJob
 from iwfit_hf.cli import main, parse_comparison
 from iwfit_hf.compare.planning import Plan
-from iwfit_hf.jobs import transfer
+from iwfit_hf.jobs import defaults
 from iwfit_hf.jobs.results import read_results
 
 from tests.jobs.test_transfer import save_backbone
@@ -35,7 +35,7 @@ def stored_record(version):
 
 @pytest.mark.parametrize(("version", "epochs", "patience", "calibrate"), [(1, 5, 0, False), (2, 50, 5, True)])
 def test_a_jobs_record_admits_its_own_command_and_no_other(version, epochs, patience, calibrate, monkeypatch):
-    monkeypatch.setitem(transfer.WORD_MODEL_DEFAULTS, "learning_rate", 0.5)  # as a later release might
+    monkeypatch.setitem(defaults.WORD_MODEL_DEFAULTS, "learning_rate", 0.5)  # as a later release might
     unfinished(stored_record(version))
     flags = ["--model_name_or_path", "cnn", *ROWS, *RESUME]
     with pytest.raises(SystemExit, match='holds: --rule was "loss" and is now its default. Undo'):

@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import load_file
 
 from iwfit_hf import InstanceWeightedTrainer, LossHistory, TransferJob, train_word_tokenizer
-from iwfit_hf.jobs.heads import match_classes
+from iwfit_hf.evaluation.problems import SingleLabelProblem
+from iwfit_hf.jobs.heads import match_outputs
 
 from tests.commands import run, served_accuracy, snapshot
 from tests.launching import ROOT, launch, python
@@ -117,7 +118,9 @@ def test_known_classes_keep_their_weights_and_new_ones_are_added(capsys):
     model = bert(num_labels=3)
     model.classifier.bias.data = torch.tensor([1.0, 2, 3])
     old = model.classifier.weight.detach().clone()
-    match_classes(model, ["10", "Good", "2.0"], ["2", "7", "good"], "Target")
+    match_outputs(
+        model, SingleLabelProblem(["10", "Good", "2.0"]), SingleLabelProblem(["2", "7", "good"]), None, "Target"
+    )
     assert [model.config.label2id[label] for label in ("2", "7", "good")] == [0, 1, 3]
     assert list(model.config.id2label.values()) == ["2", "7", "10", "good"]
     assert model.classifier.bias.tolist() == [3, 0, 1, 2]
@@ -128,7 +131,7 @@ def test_known_classes_keep_their_weights_and_new_ones_are_added(capsys):
 def test_labels_that_differ_only_in_their_spelling_keep_their_own_weights():
     model = bert(num_labels=3)
     old = model.classifier.weight.detach().clone()
-    match_classes(model, ["01", "x", "1"], ["1", "01"], "Target")
+    match_outputs(model, SingleLabelProblem(["01", "x", "1"]), SingleLabelProblem(["1", "01"]), None, "Target")
     assert [model.config.label2id[label] for label in ("1", "01")] == [2, 0]
     assert torch.equal(model.classifier.weight, old)
 

@@ -9,7 +9,7 @@ import pytest
 from scipy import special
 
 from iwfit_hf import report_table
-from iwfit_hf.report.saved_rows import saved_split
+from iwfit_hf.report.rows import saved_split
 
 from tests.commands import run
 

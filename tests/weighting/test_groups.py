@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from iwfit_hf import FineTuningConfig, InputError, LossHistory, WeightingConfig
-from iwfit_hf.evaluation.epochs import worst_group_metrics
+from iwfit_hf.evaluation.scores import worst_group_metrics
+from iwfit_hf.history.columns import group_names
 from iwfit_hf.history.table import Visits
 from iwfit_hf.step.tasks import LabelMargins
-from iwfit_hf.weighting import fixed, groups
+from iwfit_hf.weighting import fixed
 
 from tests.history.test_rows import Stream
 from tests.tiny import assert_same_parameters, assert_same_run, bert, fit, reference, rows
@@ -49,7 +50,7 @@ def history_with(labels, losses, **notes):
 @given(st.lists(st.tuples(st.integers(0, 4), st.floats(0.01, 100)), min_size=1))
 def test_balancing_gives_all_subgroups_one_total_and_keeps_the_sum(pairs):
     subgroups, weights = map(np.array, zip(*pairs))
-    new = groups.balancing_weights(subgroups, weights)
+    new = fixed.balancing_weights(subgroups, weights)
     present = set(subgroups)
     assert [new[subgroups == one].sum() for one in present] == pytest.approx(
         [weights.sum() / len(present)] * len(present)
@@ -57,7 +58,7 @@ def test_balancing_gives_all_subgroups_one_total_and_keeps_the_sum(pairs):
 
 
 def test_spellings_of_a_group_are_one_group_and_empty_cells_are_another():
-    names = groups.group_names(["Yelp", " yelp", None, "", 1, "1.0", float("nan")])
+    names = group_names(["Yelp", " yelp", None, "", 1, "1.0", float("nan")])
     assert list(names) == ["Yelp", "Yelp", "(empty)", "(empty)", "1", "1", "(empty)"]
 
 
@@ -181,7 +182,7 @@ def test_a_stream_is_refused(tmp_path):
 def scored(*subgroups):
     """Each subgroup is its numbers of right and of wrong rows."""
     correct = np.concatenate([[True] * right + [False] * wrong for right, wrong in subgroups])
-    return worst_group_metrics(np.repeat(2 * np.arange(len(subgroups)), list(map(sum, subgroups))), correct)
+    return worst_group_metrics(np.repeat(2 * np.arange(len(subgroups)), list(map(sum, subgroups))), None, correct)
 
 
 def test_one_lucky_row_of_a_small_group_does_not_outweigh_all_the_others():

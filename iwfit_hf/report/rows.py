@@ -1,10 +1,9 @@
-"""The rows of a job, kept beside its history so that a report can point back to the user's file."""
+"""A run's rows, with the final model's view of them. A job saves its own, so that they point to the user's file."""
 
 import json
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import datasets
 import numpy as np
@@ -12,24 +11,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import torch
-from transformers.trainer_utils import unwrap_peft_model
+from torch.utils.data import IterableDataset
 
 from ..data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, label_feature, label_names
 from ..data.options import normalize_name
 from ..data.splits import CLUSTER
 from ..data.tables import as_dataset, stack
-from ..evaluation.passes import predict_with_trainer
+from ..evaluation.passes import predict_batches, predict_with_trainer
 from ..evaluation.problems import Problem, problem_for
+from ..history.callback import find_rows
+from ..history.columns import AnyDataset, arrow_column, has_column, read_groups, row_ids
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
 from ..hub.upload import hide_private_files
+from ..trainer import InstanceWeightedTrainer
 from ..utils.files import atomically
 from ..utils.messages import InputError, refuse_newer_format
-from .sections import SECTIONS, RowDecoder
-from .table import LOGITS, PREFIX, Columns, is_held_out
-
-if TYPE_CHECKING:
-    from ..trainer import InstanceWeightedTrainer
+from ..utils.workarounds import model_of, tokenizer_of
+from ..weighting.fixed import REVIEWED
+from .groups import may_hold_groups
+from .sections import SECTIONS, RowDecoder, Section
+from .table import LOGITS, PREFIX, Columns, is_held_out, join_history
 
 FORMAT_VERSION = 3
 ROWS_FILE = "rows.parquet"
@@ -39,6 +41,9 @@ TEST_AS_GIVEN_FILE = "test_as_given.parquet"  # the scored rows before correctio
 def run_id(history: LossHistory) -> str:
     """Return a checksum of the run's losses, which tells it from another run in the same folder."""
     return str(zlib.crc32(history.table.column("mean_loss").tobytes()))
+
+
+# A job's rows
 
 
 def _model_labels(labels: pa.Array, class_ids: list[int]) -> pa.Array:
@@ -71,8 +76,7 @@ def _split_table(name: str, split: datasets.Dataset, problem: Problem, logits: n
     """Return the split's rows, with the classes as the model numbers them, and the report's columns for the logits."""
     # A selection of rows has a chunk for each, and Arrow compiles a regular expression anew for each chunk.
     rows = split.with_format("arrow")[:].replace_schema_metadata().combine_chunks()
-    model_ids = {label: number for number, label in enumerate(problem.output_names)}
-    class_ids = [model_ids[label] for label in label_names(split)] if problem.has_classes else []
+    class_ids = problem.class_ids(label_names(split))
     columns = {} if logits is None else _report_columns(rows["label"].to_pylist(), class_ids, logits, problem)
     labels = _model_labels(rows["label"].combine_chunks(), class_ids)
     rows = rows.set_column(rows.column_names.index("label"), "label", labels)
@@ -95,7 +99,7 @@ def _write(rows: pa.Table, path: Path, history: LossHistory, corrections: Sequen
 
 
 def save_job_rows(
-    trainer: "InstanceWeightedTrainer",
+    trainer: InstanceWeightedTrainer,
     splits: Mapping[str, datasets.Dataset],
     logits: Mapping[str, np.ndarray],
     corrections: Sequence[str],
@@ -103,14 +107,10 @@ def save_job_rows(
 ) -> pa.Table | None:
     """Save a job's rows with the final model's view of them. Call it in all processes; the main one gets the rows.
 
-    Args:
-        trainer: The job's trainer, after training and calibration.
-        splits: The rows, with the training rows first and in the trainer's order.
-        logits: The logits of each held-out split. With folds, the out-of-fold ones of "train" and "uncorrected".
-        corrections: The files of corrections that the job was given.
-        uncorrected: The scored rows before corrections, if those changed any.
+    `splits` has the training rows first. `logits` are those of each held-out split, or with folds of "train" and
+    "uncorrected". `uncorrected` has the scored rows as they were before the files of `corrections` changed any.
     """
-    problem = problem_for(unwrap_peft_model(trainer.accelerator.unwrap_model(trainer.model)).config)
+    problem = problem_for(model_of(trainer).config)
     is_out_of_fold = "train" in logits
     if not is_out_of_fold:
         logits = {**logits, "train": predict_with_trainer(trainer, trainer.train_dataset)}
@@ -177,3 +177,127 @@ def saved_split(folder: Path, name: str, file_name: str = ROWS_FILE) -> datasets
     else:
         rows = rows.filter(pc.equal(rows[PREFIX + "split"], name)).select(wanted)
     return as_dataset(rows.replace_schema_metadata(), label_feature(saved_problem(rows), history.notes.labels))
+
+
+# Any other run's rows, from its trainer
+
+
+def section_for_history(history: LossHistory) -> Section:
+    """Return the section that can report on a loss history alone, without a pass of the final model."""
+    has_classes = (history.table.column("label") >= 0).any()
+    return SECTIONS[SINGLE_LABEL] if has_classes else Section()
+
+
+def gather_rows(trainer: InstanceWeightedTrainer, texts: Sequence[str] | None) -> tuple[pa.Table, Section]:
+    """Return the trainer's training and validation rows in one table, and the section that reports on them."""
+    history = trainer.loss_history
+    weighting = trainer.weighting
+    # TRL filters, shuffles and packs its own data sets, so its trainer keeps the rows as they were before that.
+    sft_rows = getattr(trainer, "tokenized_rows", None)
+    dataset = trainer.train_dataset if sft_rows is None else sft_rows
+    if dataset is None:
+        raise InputError("The trainer has no train_dataset. Give it the rows that the loss history was made with.")
+    is_stream = isinstance(dataset, IterableDataset)
+    order = None if is_stream else find_rows(history, dataset, weighting.id_column)
+    carried = _carried_columns(dataset, weighting.group_column)
+    if texts is None and "text" not in carried:
+        texts = _decode_texts(trainer, dataset)
+    section = _section_for_trainer(trainer)
+    columns = _predict_columns(trainer, dataset, section)
+    if not columns:
+        section = section_for_history(history)
+    if not is_stream:
+        columns |= _id_columns(dataset, weighting.id_column)
+    train = _as_table("train", columns) if columns else None
+    parts = [_add_columns(join_history(train, history, texts, order), carried)]
+    if sft_rows is not None:
+        return stack(parts), section
+
+    eval_sets = (
+        trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else {"validation": trainer.eval_dataset}
+    )
+    for name, dataset in eval_sets.items():
+        columns = _predict_columns(trainer, dataset, section)
+        if not columns:
+            continue
+        columns |= _id_columns(dataset, weighting.id_column)
+        rows = _as_table("eval_train" if name == "train" else name, columns)
+        rows = _add_columns(rows, _carried_columns(dataset, weighting.group_column))
+        if "text" not in rows.column_names:
+            rows = _add_columns(rows, {"text": _decode_texts(trainer, dataset)})
+        if "label" in columns and pa.types.is_integer(rows["label"].type):
+            rows = rows.filter(pc.field("label") >= 0)  # -100 is no label
+        parts.append(rows)
+    return stack(parts), section
+
+
+def _section_for_trainer(trainer: InstanceWeightedTrainer) -> Section:
+    task = trainer.loss_history.notes.task
+    model = model_of(trainer)
+    if task == "tokens" and "MaskedLM" in type(model).__name__:  # Another pass would mask other tokens.
+        return Section()
+    if task == "tokens" and getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return SECTIONS["sequence_to_sequence"]
+    if task in SECTIONS:
+        return SECTIONS[task]
+    return section_for_history(trainer.loss_history)
+
+
+def _predict_columns(trainer: InstanceWeightedTrainer, dataset: AnyDataset | None, section: Section) -> Columns:
+    """Run the final model over the rows. There are no columns if they cannot be read again, or have no labels."""
+    if dataset is None or isinstance(dataset, IterableDataset) or type(section) is Section:
+        return {}
+    with trainer.reporting():
+        output = predict_batches(trainer, dataset, section.reduce_outputs)
+    if output.label_ids is None or sum(map(len, output.predictions)) != len(dataset):
+        return {}
+    decoder = RowDecoder(dataset, tokenizer_of(trainer), trainer.loss_history.notes.labels)
+    return section.to_columns(output.predictions, output.label_ids, decoder)
+
+
+def _id_columns(dataset: AnyDataset, id_column: str | None) -> Columns:
+    ids = row_ids(dataset, id_column)
+    return {"id": pa.array(ids), "own_id": pa.repeat(ids.name is not None, len(ids))}
+
+
+def _as_table(split: str, columns: Columns) -> pa.Table:
+    table = pa.table({name if name == "label" else PREFIX + name: values for name, values in columns.items()})
+    return table.append_column(PREFIX + "split", pa.repeat(split, len(table)))
+
+
+def _decode_texts(trainer: InstanceWeightedTrainer, dataset: AnyDataset) -> list[str] | None:
+    if isinstance(dataset, IterableDataset) or not isinstance(dataset[0], Mapping):
+        return None
+    tokenizer = tokenizer_of(trainer)
+    rows = (dataset[index] for index in range(len(dataset)))
+    if "input_ids" in dataset[0] and tokenizer is not None and hasattr(tokenizer, "decode"):
+        texts = (tokenizer.decode(row["input_ids"], skip_special_tokens=True) for row in rows)
+        return [text if isinstance(text, str) else "\n".join(text) for text in texts]  # a list for multiple choice
+    if "text" in dataset[0]:
+        return [str(row["text"]) for row in rows]
+    return None
+
+
+def _carried_columns(dataset: AnyDataset, group_column: str | None) -> dict[str, pa.ChunkedArray]:
+    """Return the columns that `load_text_dataset` and `apply_corrections` made, and any that may name groups."""
+    if not isinstance(dataset, datasets.Dataset):
+        if group_column and has_column(dataset, group_column):
+            return {group_column: pa.array(read_groups(dataset, group_column))}
+        return {}
+    has_source = {"source_file", "source_row", "text"} <= set(dataset.column_names)
+    wanted = ["source_file", "source_row", "text", "text_pair", "file"] if has_source else []
+    names = [name for name in [*wanted, "id", REVIEWED] if name in dataset.column_names]
+    columns = {name: arrow_column(dataset, name) for name in names}
+    for name, feature in dataset.features.items():
+        if name not in ("label", "labels", *columns) and isinstance(feature, datasets.Value | datasets.ClassLabel):
+            values = arrow_column(dataset, name)
+            if name == group_column or may_hold_groups(values):
+                columns[name] = values
+    return columns
+
+
+def _add_columns(rows: pa.Table, columns: Mapping[str, Sequence | None]) -> pa.Table:
+    for name, values in columns.items():
+        if values is not None and name not in rows.column_names and len(values) == len(rows):
+            rows = rows.append_column(name, pa.array(values))
+    return rows

@@ -1,4 +1,4 @@
-"""The default job: which encoder it takes, how that is read, and how it is trained. docs/finetuning.md says why."""
+"""The defaults of `iwfit train`: the model, how it is read, and how it is trained. docs/finetuning.md says why."""
 
 import math
 import os
@@ -13,7 +13,6 @@ import torch
 from accelerate import PartialState
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..data.labels import SINGLE_LABEL
 from ..finetuning.config import MIN_CLASSES_TO_FIT_HEAD
 from ..finetuning.mean_pooling import POOLERS, add_mean_layer, can_read_mean, reads_mean
 from ..finetuning.upper_layers import is_faster_in_bf16
@@ -22,17 +21,63 @@ from ..utils.workarounds import is_sharded
 from . import backbones
 from .backbones import Backbone
 from .encoding import Labelled
+from .flags import Flags, TransferSettings
 from .settings import AUTO, Settings
 
+WORD_MODEL_DEFAULTS = {  # those of the paper, for the LSTM and the CNN
+    "learning_rate": 1e-3,
+    "weight_decay": 1e-4,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "num_train_epochs": 5.0,
+    "source_epochs": 2.0,
+}
+TRANSFORMER_DEFAULTS = {"learning_rate": 5e-5, "weight_decay": 0.01, "num_train_epochs": 3.0, "source_epochs": 1.0}
+# These replace the epochs above wherever the job can keep its best epoch.
+WORD_MODEL_STOPPING = {"num_train_epochs": 50.0, "early_stopping_patience": 5}
+TRANSFORMER_STOPPING = {"num_train_epochs": 8.0, "early_stopping_patience": 2}
+
+# The default encoders, and their recipe
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-MAX_UNKNOWN_SHARE = 0.3  # docs/results.md has the shares of several languages
+MAX_UNKNOWN_SHARE = 0.3  # docs/results.md has the shares of English data sets, which are well below it
 MAX_UNREADABLE_SHARE = 0.05
 LEARNING_RATE = 4e-4
 MIN_HEAD_SCALE = 0.25
 EPOCHS = 4
 MIN_STEPS = 50  # a small file gets more epochs
 MIN_ROWS_FOR_FULL_BATCHES = 1000  # a smaller file gets batches of 16, and so more steps for the same work
+
+
+def _may_stop_early(flags: Flags) -> bool:
+    """Whether the user's flags leave the length of training open, and let the job keep its best epoch."""
+    if "num_train_epochs" in flags or "max_steps" in flags or flags.get("load_best_model_at_end") is False:
+        return False
+    return "no" not in (flags.get("eval_strategy"), flags.get("save_strategy"))
+
+
+def _gains_from_averaging(flags: Flags, word_model: bool) -> bool:
+    """Whether a run that stops early should average its parameters, in place of the low rates at a schedule's end."""
+    if is_sharded(flags) or flags.get("optim", "").startswith("schedule_free"):
+        return False
+    if word_model:  # At their constant rate, a few heavy rows swing them from one class to another.
+        return "group_column" in flags or "weights_from" in flags
+    return True
+
+
+def transfer_settings(given: Flags, stored: Flags, job_class: type[TransferSettings] = TransferSettings) -> Settings:
+    """Complete the user's flags with the defaults that suit their model, or with a resumed job's `stored` ones."""
+    needs_encoder = "target" in given and not given.keys() & {"source", "pooling", "word_vectors"}
+    name = {**stored, **given}.get("model_name_or_path", AUTO if needs_encoder else "lstm")
+    word_model = name != AUTO and backbones.is_word_model_name(name, given.get("trust_remote_code", False))
+    defaults = {"model_name_or_path": name, "fit_head_first": AUTO}
+    defaults |= WORD_MODEL_DEFAULTS if word_model else TRANSFORMER_DEFAULTS
+    if name == "lstm":
+        defaults["source_epochs"] = 4.0  # it learns more slowly than the CNN
+    if _may_stop_early(given):
+        defaults |= WORD_MODEL_STOPPING if word_model else TRANSFORMER_STOPPING
+        defaults["average_parameters"] = _gains_from_averaging(given, word_model)
+    return Settings.from_flags(job_class, given, defaults, stored)
 
 
 def vocabulary_fit(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> tuple[float, float]:
@@ -128,7 +173,7 @@ def recipe(settings: Settings, config: PreTrainedConfig, target: Labelled) -> di
         "early_stopping_patience": 0,
         "average_parameters": False,
     }
-    if target.problem == SINGLE_LABEL and settings.finetuning.freeze != "encoder":
+    if target.problem.task.has_margins and settings.finetuning.freeze != "encoder":
         flags["head_scale"] = min(max(len(target.labels) / MIN_CLASSES_TO_FIT_HEAD, MIN_HEAD_SCALE), 1.0)
     if not settings.finetuning.slanted_triangular and "lr_scheduler_type" not in settings.given:
         flags["warmup_steps"] = 0.1
