@@ -13,7 +13,7 @@ import pandas as pd
 from iwfit_hf import load_text_dataset
 from iwfit_hf.data.repeats import find_clusters, text_keys
 
-from common import grid, save, saved
+from common import save
 
 SETS = ["intents/banking77", "intents/clinc150", "ulmfit/trec"]
 SIZES = [10_000, 100_000, 1_000_000]
@@ -48,16 +48,6 @@ def seconds_for(size, rng):
     start = time.process_time()
     find_clusters(rows)
     return time.process_time() - start
-
-
-def clusters_table() -> str:
-    header = ["data", "rows", "joined to another text", "largest cluster", "disguised copies found"]
-    rows = [
-        [name, f"{one['rows']:,}", f"{one['joined']:.1%}", str(one["largest"]), f"{one['found']:.1%}"]
-        for name, one in saved("clusters")["sets"].items()
-    ]
-    times = ", ".join(f"{seconds:.1f} s for {int(size):,}" for size, seconds in saved("clusters")["seconds"].items())
-    return f"{grid(header, rows)}\n\nOn one core it takes {times} texts of 16 words."
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from scipy import stats
 
 from iwfit_hf.compare.summary import paired_difference
 
-from common import grid, save, saved
+from common import save
 
 TRIALS, ROWS = 2000, 2000
 # The spread, on a probit scale, of what a method gains or loses on a whole seed, and on one row at every seed.
@@ -28,14 +28,6 @@ def rates(seeds, spreads):
         margins = [stats.t.ppf(0.975, len(means) - 1) * stats.sem(means) for means in (table.mean(1), table.mean(0))]
         calls.append([ours, *(abs(table.mean()) > margin for margin in margins)])
     return dict(zip(("iwfit", "t-test over seeds", "t-test over rows"), np.mean(calls, 0).round(3).tolist()))
-
-
-def rates_table():
-    results, rows = saved("false_alarms"), []
-    for test, seeds in [("iwfit", 2), ("iwfit", 5), ("t-test over seeds", 5), ("t-test over rows", 5)]:
-        title = "our interval" if test == "iwfit" else f"a {test}"
-        rows.append([f"{title}, {seeds} seeds", *(f"{results[f'{seeds} seeds, {one}'][test]:.1%}" for one in WORLDS)])
-    return grid(["test", *WORLDS], rows)
 
 
 if __name__ == "__main__":

@@ -27,14 +27,7 @@ MODELS = {
 }
 RANKED = ["noisy-cnn", "noisy-bert", "rare-cnn", "rare-bert", "trec-cnn", "yelp-cnn", "rules-cnn", "noisy-minilm"]
 BY_DEFAULT_JOB = ["banking-1500", "noisy-1200"]
-TITLES = {
-    "noisy": "NoisyAG-News, real wrong labels",
-    "rare": "AG News, one rare class, 8% flipped",
-    "trec": "TREC-6, 20% flipped",
-    "yelp": "Yelp, 20% flipped",
-    "rules": "TREC-6, labelled by rules",
-    "banking": "banking77, 20% flipped",
-}
+TITLES = {"noisy": "NoisyAG-News, real wrong labels", "banking": "banking77, 20% flipped"}
 
 
 def flipped(rows: pd.DataFrame, share: float) -> pd.DataFrame:
@@ -100,17 +93,6 @@ def rank_by_report(name: str, data: Path, work: Path) -> dict:
         "losses_alone": ranking_quality(rows, (table.early_loss + table.final_loss).to_numpy(), 0),
         "marked_share": {split: marked_shares[split] for split in ("train", "validation")},
     }
-
-
-def ranking_table() -> str:
-    lines = []
-    for name, result in saved("label_errors_rank").items():
-        task, model = name.split("-")
-        title = f"{TITLES[task]}, {'MiniLM' if model == 'minilm' else model.upper()}"
-        ranking = result["report"]
-        figures = [f"{ranking['auroc']:.3f}", str(ranking["top_100"]), f"{ranking['estimate']:,}"]
-        lines.append([title, f"{result['wrong']:,} of {result['rows']:,}", *figures])
-    return grid(["labels", "wrong", "AUROC", "wrong in the top 100", "estimate"], lines)
 
 
 def rank_by_default_job(name: str, data: Path, work: Path) -> dict:
