@@ -27,6 +27,7 @@ from common import RESULTS, grid, record, saved
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SETS = ["ulmfit/trec", "intents/banking77", "intents/clinc150", "tweets/emotion", "ulmfit/ag-news"]
 SIZES = [150, 150, 150, 200, 300, 600]  # of the files that are drawn from each set
+FIRST_SEED = 10  # Files of lower seeds were seen when the intervals for folds were chosen.
 INTENTS = 20  # are drawn from a set of intents
 TEST_ROWS = 500
 MAX_CHARACTERS = 100  # of a text, to save time
@@ -95,7 +96,7 @@ def is_saved(part: str, key: str) -> bool:
 
 
 def measure_files(data: Path) -> None:
-    for seed, rows in enumerate(SIZES):
+    for seed, rows in enumerate(SIZES, FIRST_SEED):
         for name in SETS:
             key = f"{name}, {rows} rows, seed {seed}"
             if not is_saved("files", key):

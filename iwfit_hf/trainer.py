@@ -139,7 +139,7 @@ class InstanceWeightedTrainer(PublishingTrainer):
 
     @property
     def _setup(self) -> TrainingSetup:
-        return self._run.setup if self._run else TrainingSetup.from_trainer(self)
+        return self._run.setup if self._run else TrainingSetup(self)
 
     def _skipping_padding(self, training: bool) -> AbstractContextManager:
         if not self.finetuning.skip_padding or not self._setup.can_change_passes:

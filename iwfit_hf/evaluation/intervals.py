@@ -49,9 +49,11 @@ def accuracy_interval(
     return wilson_interval(correct.mean(), effective_rows(correct.astype(float), clusters) / variance_factor)
 
 
-def paired_accuracy_interval(first: np.ndarray, second: np.ndarray, clusters: np.ndarray | None = None) -> list[float]:
+def paired_accuracy_interval(
+    first: np.ndarray, second: np.ndarray, clusters: np.ndarray | None = None, variance_factor: float = 1
+) -> list[float]:
     """Return the interval of Agresti and Min (2005) for two models' difference, from the rows each gets right."""
-    rows = effective_rows(first.astype(float) - second, clusters)
+    rows = effective_rows(first.astype(float) - second, clusters) / variance_factor
     wins = (first & ~second).mean() * rows + 0.5
     losses = (second & ~first).mean() * rows + 0.5
     margin = Z * np.sqrt(wins + losses - (wins - losses) ** 2 / (rows + 2))
@@ -82,7 +84,9 @@ def error_totals(errors: np.ndarray, power: int) -> Totals:
     return Totals(sparse.csr_array(terms), lambda sums: (sums[:, 0] / sums[:, 1]) ** (1 / power))
 
 
-def resampled_interval(first: Totals, second: Totals | None = None, clusters: np.ndarray | None = None) -> list[float]:
+def resampled_interval(
+    first: Totals, second: Totals | None, clusters: np.ndarray | None, variance_factor: float
+) -> list[float]:
     """Return the percentile bootstrap's interval for a metric, or for its difference from a second model's."""
     rows = np.arange(first.terms.shape[0])
     ids = rows if clusters is None else pd.factorize(clusters)[0]
@@ -90,10 +94,12 @@ def resampled_interval(first: Totals, second: Totals | None = None, clusters: np
     count = min(ids.max() + 1, MAX_BLOCKS)
     blocks = random.permutation(ids.max() + 1)[ids] % count
     membership = sparse.csr_array((np.ones(len(rows)), (blocks, rows)))
-    draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLES).astype(float)
+    draws = random.multinomial(count, np.full(count, 1 / count), RESAMPLES)
+    draws = np.vstack([np.ones(count), draws])  # first the rows as they are
 
     def resample(totals: Totals) -> np.ndarray:
         return totals.metric(draws @ (membership @ totals.terms))
 
-    values = resample(first) - (0 if second is None else resample(second))
-    return np.quantile(values, [0.025, 0.975]).tolist()
+    estimate, *values = resample(first) - (0 if second is None else resample(second))
+    ends = estimate + (np.quantile(values, [0.025, 0.975]) - estimate) * variance_factor**0.5
+    return (ends.clip(min=0) if second is None else ends).tolist()

@@ -216,19 +216,20 @@ class Problem(ABC):
     def loss(self, true: np.ndarray, logits: np.ndarray) -> float: ...
 
     @abstractmethod
-    def main_interval(
-        self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None, variance_factor: float
-    ) -> list[float]: ...
+    def interval(
+        self,
+        name: str,
+        true: np.ndarray,
+        predicted: np.ndarray,
+        other: np.ndarray | None,
+        clusters: np.ndarray | None,
+        variance_factor: float = 1,
+    ) -> list[float]:
+        """Return the interval of one of `compared_metrics`, or with `other` predictions that of the difference."""
 
     def interval_from_score(self, score: float, clusters: np.ndarray | None, rows: int) -> list[float] | None:
         """Return an interval for the main metric, if its value is enough to tell one."""
         return None
-
-    @abstractmethod
-    def difference_interval(
-        self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
-    ) -> list[float]:
-        """Return the paired interval for two models' difference in one of `compared_metrics`."""
 
     @abstractmethod
     def constant_baseline_metrics(self, true: np.ndarray) -> dict[str, float]:
@@ -372,22 +373,27 @@ class ClassificationProblem(Problem):
         classes, logits = self.as_softmax_inputs(true, self.calibrated_logits(logits))
         return float(-special.log_softmax(logits, axis=1)[np.arange(len(classes)), classes].mean())
 
-    def main_interval(
-        self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None, variance_factor: float
+    def interval(
+        self,
+        name: str,
+        true: np.ndarray,
+        predicted: np.ndarray,
+        other: np.ndarray | None,
+        clusters: np.ndarray | None,
+        variance_factor: float = 1,
     ) -> list[float]:
-        return accuracy_interval(self.correct(true, predicted), clusters, variance_factor)
+        if name == "accuracy":
+            correct = self.correct(true, predicted)
+            if other is None:
+                return accuracy_interval(correct, clusters, variance_factor)
+            return paired_accuracy_interval(correct, self.correct(true, other), clusters, variance_factor)
+        first = macro_f1_totals(self.indicators(true), self.indicators(predicted))
+        second = None if other is None else macro_f1_totals(self.indicators(true), self.indicators(other))
+        return resampled_interval(first, second, clusters, variance_factor)
 
     def interval_from_score(self, score: float, clusters: np.ndarray | None, rows: int) -> list[float]:
         # Which rows were right is not known, so each cluster's rows count as alike.
         return wilson_interval(score, effective_rows(np.zeros(rows), clusters))
-
-    def difference_interval(
-        self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
-    ) -> list[float]:
-        if name == "accuracy":
-            return paired_accuracy_interval(self.correct(true, first), self.correct(true, other), clusters)
-        totals = [macro_f1_totals(self.indicators(true), self.indicators(predicted)) for predicted in (first, other)]
-        return resampled_interval(totals[0], totals[1], clusters)
 
     def constant_baseline_metrics(self, true: np.ndarray) -> dict[str, float]:
         answers, counts = np.unique(true, axis=0, return_counts=True)
@@ -585,18 +591,18 @@ class RegressionProblem(Problem):
     def loss(self, true: np.ndarray, logits: np.ndarray) -> float:
         return float(sklearn_metrics.mean_squared_error(true, self.decode_logits(logits)))
 
-    def main_interval(
-        self, true: np.ndarray, predicted: np.ndarray, clusters: np.ndarray | None, variance_factor: float
-    ) -> list[float]:
-        rmse = self.compute_metric("rmse", true, predicted)
-        ends = resampled_interval(error_totals(predicted - true, power=2), clusters=clusters)
-        return [max(rmse + (end - rmse) * variance_factor**0.5, 0.0) for end in ends]
-
-    def difference_interval(
-        self, name: str, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None
+    def interval(
+        self,
+        name: str,
+        true: np.ndarray,
+        predicted: np.ndarray,
+        other: np.ndarray | None,
+        clusters: np.ndarray | None,
+        variance_factor: float = 1,
     ) -> list[float]:
         power = 2 if name == "rmse" else 1
-        return resampled_interval(error_totals(first - true, power), error_totals(other - true, power), clusters)
+        second = None if other is None else error_totals(other - true, power)
+        return resampled_interval(error_totals(predicted - true, power), second, clusters, variance_factor)
 
     def constant_baseline_metrics(self, true: np.ndarray) -> dict[str, float]:
         return {"mean_baseline_rmse": float(true.std())}

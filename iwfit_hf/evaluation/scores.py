@@ -34,6 +34,10 @@ class Predictions:
     clusters: np.ndarray | None = None
     out_of_fold: bool = False
 
+    @property
+    def variance_factor(self) -> float:
+        return OUT_OF_FOLD_VARIANCE if self.out_of_fold else 1
+
     @classmethod
     def of(
         cls, rows: Sequence[Mapping], logits: np.ndarray, clusters: np.ndarray | None = None, out_of_fold: bool = False
@@ -72,8 +76,9 @@ def score(problem: Problem, predictions: Predictions) -> dict[str, Any]:
     if predictions.clusters is not None:
         scores["clusters"] = len(np.unique(predictions.clusters))
     scores |= problem.compute_metrics(true, predicted) | problem.constant_baseline_metrics(true)
-    variance_factor = OUT_OF_FOLD_VARIANCE if predictions.out_of_fold else 1
-    interval = problem.main_interval(true, predicted, predictions.clusters, variance_factor)
+    interval = problem.interval(
+        problem.main_metric, true, predicted, None, predictions.clusters, predictions.variance_factor
+    )
     return scores | {f"{problem.main_metric}_interval": interval}
 
 
@@ -130,11 +135,14 @@ def score_groups(problem: Problem, predictions: Predictions, groups: np.ndarray)
 
 
 def score_difference(
-    problem: Problem, true: np.ndarray, first: np.ndarray, other: np.ndarray, clusters: np.ndarray | None = None
+    problem: Problem, ours: Predictions, other_problem: Problem, theirs: Predictions
 ) -> dict[str, Any]:
-    """Compute the metrics of the `other` predictions, and the differences of `first` from them, with intervals."""
+    """Compute another model's metrics on the same rows, and the differences of ours from them, with intervals."""
+    true = problem.decode_labels(ours.labels)
+    predicted, other = problem.decode_logits(ours.logits), other_problem.decode_logits(theirs.logits)
+    factor = max(ours.variance_factor, theirs.variance_factor)
     metrics: dict[str, Any] = problem.compute_metrics(true, other)
     for name in problem.compared_metrics:
-        metrics[f"{name}_difference"] = problem.compute_metric(name, true, first) - metrics[name]
-        metrics[f"{name}_difference_interval"] = problem.difference_interval(name, true, first, other, clusters)
+        metrics[f"{name}_difference"] = problem.compute_metric(name, true, predicted) - metrics[name]
+        metrics[f"{name}_difference_interval"] = problem.interval(name, true, predicted, other, ours.clusters, factor)
     return metrics

@@ -43,7 +43,7 @@ class FineTuningConfig:
         adversarial: Run each row a second time, with its embeddings moved by this fraction of their norm in the
             direction that raises its loss, and train on the mean of both losses. It doubles the work of a step.
         adversarial_easing: Multiply each row's `adversarial` radius by exp(-loss) to this power, so that rows which
-            the model fits badly are moved less. With one class a row, exp(-loss) is the label's probability.
+            the model fits badly are moved less. In a single-label task, exp(-loss) is the label's probability.
 
     Example:
         ```python
@@ -141,13 +141,10 @@ def _has_new_head(model: PreTrainedModel) -> bool:
     return bool(saved_classes) and type(model).__name__ not in saved_classes
 
 
-def changed_fields(config: FineTuningConfig) -> dict[str, Any]:
-    """Return the values of the fields that are not at their defaults."""
-    return {
-        field.name: getattr(config, field.name)
-        for field in fields(config)
-        if getattr(config, field.name) != field.default
-    }
+def changed_fields(config: Any) -> dict[str, Any]:
+    """Return the values of a dataclass's fields that are not at their defaults."""
+    defaults = {field.name: field.default for field in fields(config)}
+    return {name: getattr(config, name) for name, default in defaults.items() if getattr(config, name) != default}
 
 
 def describe(config: FineTuningConfig) -> str:

@@ -146,8 +146,7 @@ def find_layer_groups(model: nn.Module, layer_groups: Sequence[str | Sequence[st
 
 def _lower_parameters(model: PreTrainedModel, num_layers: int) -> list[nn.Parameter]:
     """Return the parameters of the embeddings and of the first `num_layers` layers."""
-    model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if model_type not in _GROUP_PATTERNS:
+    if getattr(getattr(model, "config", None), "model_type", None) not in _GROUP_PATTERNS:
         raise InputError(
             f"freeze={num_layers} counts layers, which are known for {listing(_GROUP_PATTERNS)}, and not for "
             f"{type(model).__name__}. Set requires_grad=False on the parameters yourself."

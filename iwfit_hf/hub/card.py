@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from contextlib import contextmanager
-from dataclasses import fields
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,11 +17,11 @@ from torch.optim import Optimizer
 from transformers import PreTrainedConfig, PreTrainedModel, Trainer
 
 from ..evaluation.baseline import BASELINE
-from ..evaluation.problems import problem_for
-from ..finetuning.config import FineTuningConfig
+from ..evaluation.problems import output_names, problem_for
+from ..finetuning.config import FineTuningConfig, changed_fields
 from ..finetuning.mean_pooling import reads_mean
 from ..utils.files import write_text
-from ..utils.messages import listing
+from ..utils.messages import counted, listing
 from ..utils.workarounds import model_of, replaced
 from ..weighting.config import WeightingConfig
 
@@ -116,7 +115,7 @@ def _epochs(trainer: Trainer) -> str:
     state = trainer.state
     if not state.epoch:
         return ""
-    ran = f"Training ran for {round(state.epoch, 2):g} epoch{'' if state.epoch == 1 else 's'}"
+    ran = f"Training ran for {counted(round(state.epoch, 2), 'epoch')}"
     if not (trainer.args.load_best_model_at_end and state.best_model_checkpoint):
         return f"{ran}, and this is the model at its end."
     kept = state.epoch * state.best_global_step / state.global_step
@@ -132,7 +131,7 @@ def _description(trainer: Trainer, model: PreTrainedModel, stages: Sequence[str]
     if reads_mean(config):
         sentences.append("It reads a text by the mean of its tokens, which the last layer in its config computes.")
     if (_pipeline_tag(model) or "").endswith("classification") and config.num_labels > 1:
-        labels = [_escape(name) for _, name in sorted(config.id2label.items())]
+        labels = [_escape(name) for name in output_names(config)]
         sentences.append(f"The labels are: {listing(labels, max_items=1000)}.")
     elif results:
         sentences.append("Scores are in the data's units, but the losses in the table of training results are not.")
@@ -225,20 +224,11 @@ def _corrections(trainer: Trainer, results: Results | None) -> Iterator[tuple[st
 
 def _weighting_section(weighting: WeightingConfig, finetuning: FineTuningConfig) -> list[str]:
     """Return the lines that name the rule, and each setting that is not at its default."""
-    lines = [
-        "## Instance weighting\n",
-        "Trained with `iwfit_hf`, which implements IW-Fit (Wang, Bi, Wang and Liu 2019).\n",
-        _list_item("rule", weighting.rule_name),
-    ]
-    for config in (weighting, finetuning):
-        for field in fields(config):
-            value = getattr(config, field.name)
-            if field.name == "rule" or value == field.default:
-                continue
-            if field.name == "weights_from":  # a local path, which must not be published
-                value = "an earlier run"
-            lines.append(_list_item(field.name, value))
-    return lines
+    settings = changed_fields(weighting) | changed_fields(finetuning) | {"rule": weighting.rule_name}
+    if "weights_from" in settings:  # a local path, which must not be published
+        settings["weights_from"] = "an earlier run"
+    about = "Trained with `iwfit_hf`, which implements IW-Fit (Wang, Bi, Wang and Liu 2019).\n"
+    return ["## Instance weighting\n", about, *(_list_item(name, value) for name, value in settings.items())]
 
 
 def _test_scores(log: LogHistory, config: PreTrainedConfig, results: Results | None) -> dict[str, Any]:
@@ -251,10 +241,7 @@ def _test_scores(log: LogHistory, config: PreTrainedConfig, results: Results | N
 
 
 def _pipeline_tag(model: PreTrainedModel) -> str | None:
-    for suffix, tag in _PIPELINE_TAGS.items():
-        if type(model).__name__.endswith(suffix):
-            return tag
-    return None
+    return next((tag for suffix, tag in _PIPELINE_TAGS.items() if type(model).__name__.endswith(suffix)), None)
 
 
 def _fill_metadata(card: ModelCard, model: PreTrainedModel, scores: Mapping[str, float], name: str) -> None:

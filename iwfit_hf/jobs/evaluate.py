@@ -207,9 +207,8 @@ class _Scoring:
             )
         problem, other_problem = self.problem(model), self.problem(other)
         ours, theirs = outputs.held_out[paired], other_outputs.held_out[paired]
-        predicted = problem.decode_logits(ours.logits), other_problem.decode_logits(theirs.logits)
         against = {"model": other, "unseen_samples": int(paired.sum())}
-        against |= score_difference(problem, self.true[paired], *predicted, ours.clusters)
+        against |= score_difference(problem, ours, other_problem, theirs)
         if self.groups is not None:
             worst = f"worst_group_{problem.main_metric}"
             against[worst] = score_groups(other_problem, theirs, self.groups[paired])[worst]

@@ -38,6 +38,10 @@ _COMMON_FLAGS = {
     "hub_model_id": "the repository; by default the folder's name",
     "help_all": "show every flag",
 }
+_COMPARISON_HELP = {  # where it differs
+    "output_dir": "a folder for the runs, which the same command goes on with; by default outputs/compare",
+    **dict.fromkeys(["folds", "resume_from_checkpoint", "push_to_hub", "hub_model_id"], SUPPRESS),
+}
 # `add_argument` options for the config fields whose types and docstrings do not suit a flag.
 _ARGUMENT_OPTIONS: dict[str, dict[str, Any]] = {
     "metric_bounds": {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")},
@@ -138,7 +142,7 @@ def _short_help(job_class: type[JobSettings], more: Sequence[type]) -> str:
         formatter_class=lambda prog: HelpFormatter(prog, max_help_position=30),
     )
     common = parser.add_argument_group("the common flags")
-    for name, text in _COMMON_FLAGS.items():
+    for name, text in (_COMMON_FLAGS | (_COMPARISON_HELP if job_class.command == "compare" else {})).items():
         if text or name in own_help:
             is_switch = name in ("dry_run", "push_to_hub", "help_all")
             value: dict[str, Any] = {"action": "store_true"} if is_switch else {"metavar": "X"}

@@ -1,7 +1,5 @@
 """Reads a trainer's set-up: the facts that a step depends on, and what cannot be weighted or fine-tuned with it."""
 
-from dataclasses import dataclass
-
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -12,45 +10,27 @@ from ..finetuning.schedules import SlantedTriangularLR
 from ..utils.messages import InputError
 from ..utils.workarounds import label_name_of
 
-_SUPPORTED_PACKAGES = ("iwfit_hf", "transformers", "trl")  # whose trainers' overrides we know
+_KNOWN_PACKAGES = ("iwfit_hf", "transformers", "trl")  # whose trainers' overrides we know
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainingSetup:
     """The facts about a trainer that a run depends on, so that the run needs no reference to the trainer."""
 
-    args: TrainingArguments
-    label_name: str  # the input that the loss is taken against
-    num_processes: int
-    mixed_precision: str
-    is_sharded: bool  # by FSDP or DeepSpeed
-    can_change_passes: bool  # by hooks, which a compiler or DataParallel's replicas would miss
-    has_loss_function: bool  # whether there is a `compute_loss_func`
-    trainer_averages_losses: bool  # whether Trainer divides each micro-batch's loss by their number
-    overridden: frozenset[str]  # the trainer's methods that the user has replaced
-
-    @classmethod
-    def from_trainer(cls, trainer: Trainer) -> "TrainingSetup":
-        user_classes = [
-            base for base in type(trainer).__mro__ if base.__module__.split(".")[0] not in _SUPPORTED_PACKAGES
-        ]
+    def __init__(self, trainer: Trainer) -> None:
+        self.args: TrainingArguments = trainer.args
+        self.label_name = label_name_of(trainer)
+        self.num_processes: int = trainer.accelerator.num_processes
+        self.mixed_precision: str = trainer.accelerator.mixed_precision
+        self.is_sharded = sharding_engine(trainer) is not None
+        has_static_shapes = trainer.accelerator.state.dynamo_plugin.backend != "NO" or self.args.device.type == "xla"
+        # Hooks change the passes, and a compiler or DataParallel's replicas would miss them.
+        self.can_change_passes = not has_static_shapes and self.args.n_gpu <= 1
+        self.has_loss_function = trainer.compute_loss_func is not None
         is_scaled = getattr(trainer, "loss_is_scaled_for_ga", None)
-        if is_scaled is None:
-            is_scaled = trainer.compute_loss_func is not None
-        has_static_shapes = (
-            trainer.accelerator.state.dynamo_plugin.backend != "NO" or trainer.args.device.type == "xla"
-        )
-        return cls(
-            args=trainer.args,
-            label_name=label_name_of(trainer),
-            num_processes=trainer.accelerator.num_processes,
-            mixed_precision=trainer.accelerator.mixed_precision,
-            is_sharded=sharding_engine(trainer) is not None,
-            can_change_passes=not has_static_shapes and trainer.args.n_gpu <= 1,
-            has_loss_function=trainer.compute_loss_func is not None,
-            trainer_averages_losses=not is_scaled,
-            overridden=frozenset(name for owner in (trainer, *user_classes) for name in vars(owner)),
-        )
+        # Whether Trainer divides each micro-batch's loss by their number.
+        self.trainer_averages_losses = not (self.has_loss_function if is_scaled is None else is_scaled)
+        user_classes = [cls for cls in type(trainer).__mro__ if cls.__module__.split(".")[0] not in _KNOWN_PACKAGES]
+        self.overridden = {name for owner in (trainer, *user_classes) for name in vars(owner)}  # by the user
 
     @property
     def uses_ddp(self) -> bool:

@@ -69,6 +69,9 @@ def test_against_pairs_out_of_fold_and_held_out_predictions(rows, order):
     assert against["unseen_samples"] == len(paired) < 150
     expected = new_right.mean() - is_right("old", paired).mean()
     assert against["accuracy_difference"] == pytest.approx(order * expected)
+    # The folds' models share their rows, so the interval is half as wide again as that of independent predictions.
+    independent = 1.96 * (new_right.to_numpy(float) - np.asarray(is_right("old", paired))).std() / len(paired) ** 0.5
+    assert np.ptp(against["accuracy_difference_interval"]) / 2 == pytest.approx(1.5 * independent, rel=0.1)
 
 
 def test_near_copies_of_training_rows_are_not_unseen_and_cannot_be_paired(rows):

@@ -70,10 +70,10 @@ def test_the_resampled_interval_of_an_error_is_scipys(name, power, max_blocks, m
 
     expected = stats.bootstrap((ours - true, theirs - true), gain, paired=True, method="percentile", random_state=0)
     problem = RegressionProblem(["score"])
-    found = problem.difference_interval(name, true, ours, theirs, None)
+    found = problem.interval(name, true, ours, theirs, None)
     assert found == pytest.approx(expected.confidence_interval, abs=0.008)
     copied = (values.repeat(3) for values in (true, ours, theirs, np.arange(300)))
-    assert problem.difference_interval(name, *copied) == pytest.approx(found)
+    assert problem.interval(name, *copied) == pytest.approx(found)
 
 
 @given(st.integers(0, 2**32 - 1))

@@ -117,3 +117,11 @@ def test_a_jobs_guards_hold_without_a_call_of_test_accuracy():
     job = TransferJob.from_command_line([*QUICK.split()[1:], "--learning_rate", "1e30", "--max_steps", "5"])
     with pytest.raises(ValueError, match="Training diverged"):
         InstanceWeightedTrainer(**job.trainer_arguments(), weighting="uniform").train()
+
+
+def test_the_help_of_compare_has_its_own_folder_and_no_flag_that_it_refuses(capsys):
+    with pytest.raises(SystemExit):
+        main(["compare", "--help"])
+    printed = capsys.readouterr().out
+    assert "outputs/compare" in printed and "--methods" in printed
+    assert "--folds" not in printed and "--push_to_hub" not in printed
