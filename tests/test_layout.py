@@ -71,3 +71,24 @@ def test_every_imported_package_is_declared():
     foreign = {imported.split(".")[0] for _, imported in imports()} - sys.stdlib_module_names - {"iwfit_hf"}
     assert {name for name in foreign if not declared & set(map(normal, providers.get(name, [name])))} == set()
     assert "torch" in foreign
+
+
+def modules_that_compare(pattern):
+    """The modules with a comparison, or a `match`, in which one side has that pattern."""
+    found = set()
+    for path in (ROOT / "iwfit_hf").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Compare | ast.MatchValue) and re.search(pattern, ast.unparse(node)):
+                found.add(path.relative_to(ROOT / "iwfit_hf").with_suffix("").as_posix())
+    return found
+
+
+def test_only_the_problem_types_own_classes_ask_which_it_is():
+    found = modules_that_compare(r"SINGLE_LABEL|MULTI_LABEL|REGRESSION|'regression'|_label_classification'")
+    # A saved word model must run without this package, and so chooses its loss as transformers' own models do.
+    assert found - {"data/labels"} == {"step/tasks", "models/base", "models/awd_lstm"}
+
+
+def test_only_a_formats_reader_knows_its_earlier_versions():
+    found = modules_that_compare(r"version\w* [<>=!]=? \d|split_version|iwfit_temperature")
+    assert found == {"history/storage", "report/rows", "jobs/migrations", "compare/storage"}

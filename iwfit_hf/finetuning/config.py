@@ -10,6 +10,7 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..utils.messages import InputError
+from ..weighting.config import expected_task
 
 
 def _is_list_of_groups(groups: Sequence[str | Sequence[str]]) -> bool:
@@ -124,7 +125,8 @@ def recommended(model: PreTrainedModel) -> FineTuningConfig:
     if not type(model).__name__.endswith("ForSequenceClassification"):
         return FineTuningConfig()
     config = model.config
-    if config.num_labels < MIN_CLASSES_TO_FIT_HEAD or config.problem_type not in (None, "single_label_classification"):
+    task = expected_task(model, ())
+    if config.num_labels < MIN_CLASSES_TO_FIT_HEAD or (task and not task.has_margins):
         return FineTuningConfig()
     pretrained = bool(config.name_or_path)
     return FineTuningConfig(fit_head_first=_has_new_head(model) and can_fit_head(config, pretrained))
