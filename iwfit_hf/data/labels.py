@@ -17,20 +17,15 @@ from datasets.features.features import FeatureType
 from transformers import PreTrainedConfig
 
 from ..utils.messages import InputError, listing, say
-from .columns import match_column, resolve_column
 from .options import MAX_CLASSES, ReadOptions
 from .spelling import (
-    MISSING,
     MISSING_NUMBER,
-    TICKED,
-    UNTICKED,
     ZERO_PADDED,
     as_number,
     label_key,
     name_classes,
     sort_labels,
 )
-from .tables import SourceTable, text_array
 
 SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
@@ -185,82 +180,6 @@ class EncodedLabels:
     problem: str
     names: list[str]
     values: pa.Array  # each row's id, list of ids or score, or null where it has no label
-
-
-def label_columns_of(table: SourceTable, options: ReadOptions) -> list[str]:
-    """Return the label columns that the table has, and any others under the same header, as Jira exports them."""
-    names = list(filter(None, (match_column(table, name) for name in options.label_columns)))
-    return names + [name for name, header in table.header.items() if header in names and name not in names]
-
-
-def read_label_cells(table: SourceTable, split: str, options: ReadOptions) -> pa.Array:
-    """Return each row's label as text. Several columns, and stored class ids, become JSON lists of names."""
-    names = label_columns_of(table, options)
-    if split == "unlabelled" or (split != "train" and not names):
-        return pa.nulls(len(table.data), pa.string())
-    for name in options.label_columns:
-        resolve_column(table, name, options.flag("label_column"))
-    columns = [text_array(table.column(name)).to_pylist() for name in names]
-    if len(names) > 1:
-        cells = _join_columns(names, columns)
-    elif table.class_names(names[0]):
-        cells = _name_stored_ids(table, columns[0], table.class_names(names[0]))
-    elif split != "train" and set(map(label_key, set(columns[0]))) == {"-1"}:  # Beside other labels, -1 is a class.
-        cells = [None] * len(table.data)
-    else:
-        cells = columns[0]
-    if "answer" in table.data.column_names and names != ["answer"]:
-        cells = _without_rejected(table, cells, options)
-    return pa.array(cells, pa.string())
-
-
-def _join_columns(names: list[str], columns: list[list[str | None]]) -> list[str | None]:
-    """Return each row's labels as a JSON list. A column of ticks or ones stands for the label that names it."""
-    counts = Counter(cell for column in columns for cell in column)
-    keys = {cell: label_key(cell or "") for cell in counts}
-    blank = MISSING | {"-1"}
-    filled = [cell for cell in counts if keys[cell] not in blank]
-    others = [cell for cell in filled if keys[cell] not in TICKED | UNTICKED]
-    if others and 10 * sum(map(counts.__getitem__, others)) < sum(map(counts.__getitem__, filled)):
-        raise InputError(f"The columns {listing(names)} hold ticks, but also {others[0]!r}. Write 1 or 0 there.")
-    is_one_hot = not others
-    cells: list[str | None] = []
-    for row in zip(*columns):
-        if is_one_hot:
-            labels = [name for name, cell in zip(names, row) if keys[cell] in TICKED]
-        else:
-            labels = [cell for cell in row if cell]
-        cells.append(json.dumps(labels) if any(keys[cell] not in blank for cell in row) else None)
-    return cells
-
-
-def _name_stored_ids(table: SourceTable, cells: list[str | None], names: list[str]) -> list[str | None]:
-    """Replace the ids of a stored `ClassLabel` with JSON lists of their names."""
-    named = {}
-    for cell in filter(None, dict.fromkeys(cells)):
-        ids = np.ravel(json.loads(cell)).tolist()
-        if not set(ids) <= set(range(-1, len(names))):
-            raise InputError(
-                f"Row {table.numbers[cells.index(cell)]} of {table.file} has the label {cell}, out of range for its "
-                f"{len(names)} classes. Correct it, or add the class to the ClassLabel."
-            )
-        named[cell] = None if cell == "-1" else json.dumps([names[number] for number in ids if number >= 0])
-    return [named.get(cell or "") for cell in cells]
-
-
-def _without_rejected(table: SourceTable, cells: list[str | None], options: ReadOptions) -> list[str | None]:
-    """Remove the labels of rows that were rejected in Prodigy, whose export keeps them."""
-    answers = text_array(table.data["answer"]).to_pylist()
-    rejected = sum(answer in ("reject", "ignore") for answer in answers)
-    if not rejected or not set(answers) <= {"accept", "reject", "ignore", None}:
-        return cells
-    if len(set(cells)) == 1 and "reject" in answers:
-        raise InputError(
-            f'Every row of {table.file} has the label {cells[0]!r}, which its "answer" accepts or rejects. To learn '
-            f"that answer, set {options.flag('label_column')} answer."
-        )
-    say(f'{table.file}: {rejected:,} rows have "reject" or "ignore" as their "answer", and so no label')
-    return [None if answer in ("reject", "ignore") else cell for cell, answer in zip(cells, answers)]
 
 
 def encode_labels(rows: pa.Table, declared: list[str], options: ReadOptions, guess_scores: bool) -> EncodedLabels:
