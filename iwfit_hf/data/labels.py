@@ -3,10 +3,12 @@
 import ast
 import json
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
 
 import datasets
 import numpy as np
@@ -30,11 +32,6 @@ from .spelling import (
 SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
 REGRESSION = "regression"
-PROBLEM_DESCRIPTIONS = {
-    SINGLE_LABEL: "one class a row",
-    MULTI_LABEL: "several labels a row",
-    REGRESSION: "numeric scores",
-}
 
 MAX_STAR_VALUES = 11  # from 0 to 5 in half steps
 MAX_GRADE_VALUES = 21  # from 0 to 20 in whole steps
@@ -42,12 +39,126 @@ _CLASS_COLUMN_NAME = re.compile(r"(?i:class|categor|intent|topic|code)|(^|[\W_])
 _SCORE_COLUMN_NAME = re.compile(r"(?i)score|rating|point|price|amount|percent|similarity|(^|[\W_])age$")
 
 
-def label_feature(problem: str, names: list[str]) -> FeatureType:
-    """Return the `datasets` feature of a `label` column."""
-    if problem == REGRESSION:
+class LabelFormat(ABC):
+    """How a data set holds the labels of one problem type."""
+
+    problem_type: ClassVar[str]
+    description: ClassVar[str]
+
+    @abstractmethod
+    def feature(self, names: list[str]) -> FeatureType:
+        """Return the `datasets` feature of the `label` column."""
+
+    @abstractmethod
+    def encode(self, column: "LabelColumn") -> tuple[pa.Array, FeatureType]:
+        """Return each row's label, which is null where it has none, and the feature."""
+
+    @abstractmethod
+    def strata(self, labels: pa.ChunkedArray) -> np.ndarray:
+        """Return each row's stratum, for splits and samples."""
+
+    @abstractmethod
+    def class_ids(self, labels: pa.ChunkedArray) -> pa.ChunkedArray | None:
+        """Return the ids of all rows in one flat array, or None if the labels are no classes."""
+
+    def hashable(self, labels: pa.ChunkedArray) -> pd.Series:
+        return pd.Series(labels.to_numpy())
+
+    def delimiter(self, cells: list[str]) -> str | None:
+        """Return the character that joins the labels in these cells, if any does."""
+        return None
+
+
+class SingleLabelFormat(LabelFormat):
+    """A class id for each row. The class is also the row's stratum."""
+
+    problem_type = SINGLE_LABEL
+    description = "one class a row"
+
+    def feature(self, names: list[str]) -> FeatureType:
+        return datasets.ClassLabel(names=names)
+
+    def encode(self, column: "LabelColumn") -> tuple[pa.Array, FeatureType]:
+        names, ids_by_cell = column.classes
+        if row := column.first_multi_label_row():
+            raise InputError(f'{row} has several labels in "{column.name}", where one is needed. Keep one.')
+        class_ids = [ids[0] if ids else None for ids in ids_by_cell.values()]
+        return column.by_row(pa.array(class_ids, pa.int64())), self.feature(names)
+
+    def strata(self, labels: pa.ChunkedArray) -> np.ndarray:
+        return labels.to_numpy()
+
+    def class_ids(self, labels: pa.ChunkedArray) -> pa.ChunkedArray:
+        return labels
+
+
+class MultiLabelFormat(LabelFormat):
+    """A list of class ids for each row. A row's stratum is its rarest label."""
+
+    problem_type = MULTI_LABEL
+    description = "several labels a row"
+
+    def feature(self, names: list[str]) -> FeatureType:
+        return datasets.List(datasets.ClassLabel(names=names))
+
+    def encode(self, column: "LabelColumn") -> tuple[pa.Array, FeatureType]:
+        names, ids_by_cell = column.classes
+        # `[]` has none of the labels, whereas `NULL` is unlabelled.
+        lists = [ids if ids or not column.labels_by_cell[cell] else None for cell, ids in ids_by_cell.items()]
+        return column.by_row(pa.array(lists, pa.list_(pa.int64()))), self.feature(names)
+
+    def strata(self, labels: pa.ChunkedArray) -> np.ndarray:
+        ids = self.class_ids(labels).to_numpy()
+        rarity = np.bincount(ids).argsort(kind="stable").argsort()
+        rarest = np.full(len(labels), len(rarity))
+        np.minimum.at(rarest, pc.list_parent_indices(labels).to_numpy(), rarity[ids])
+        return rarest
+
+    def class_ids(self, labels: pa.ChunkedArray) -> pa.ChunkedArray:
+        return pc.list_flatten(labels)
+
+    def hashable(self, labels: pa.ChunkedArray) -> pd.Series:
+        return super().hashable(labels).map(tuple)
+
+    def delimiter(self, cells: list[str]) -> str | None:
+        present = (delimiter for delimiter in ";|," if any(delimiter in cell for cell in cells))
+        return _guess_delimiter(cells) or next(present, None)
+
+
+class RegressionFormat(LabelFormat):
+    """A score for each row. A row's stratum is the quintile of its score."""
+
+    problem_type = REGRESSION
+    description = "numeric scores"
+
+    def feature(self, names: list[str]) -> FeatureType:
         return datasets.Value("float64")
-    classes = datasets.ClassLabel(names=names)
-    return classes if problem == SINGLE_LABEL else datasets.List(classes)
+
+    def encode(self, column: "LabelColumn") -> tuple[pa.Array, FeatureType]:
+        scores = []
+        for cell, labels in column.labels_by_cell.items():
+            score = as_score(labels[0]) if len(labels) == 1 else None
+            if score is None and not set(map(label_key, labels)) <= MISSING_NUMBER:
+                raise InputError(
+                    f'{column.first_row(cell)} has {cell!r} in "{column.name}", which is read as scores. Write a '
+                    f"plain number such as 1234.5, or pass {column.options.flag('problem_type')} {SINGLE_LABEL}."
+                )
+            scores.append(score)
+        return column.by_row(pa.array(scores, pa.float64())), self.feature([])
+
+    def strata(self, labels: pa.ChunkedArray) -> np.ndarray:
+        return np.ceil(5 * pd.Series(labels.to_numpy()).rank(pct=True)).to_numpy(int)
+
+    def class_ids(self, labels: pa.ChunkedArray) -> None:
+        return None
+
+
+LABEL_FORMATS = {each.problem_type: each for each in (SingleLabelFormat(), MultiLabelFormat(), RegressionFormat())}
+PROBLEM_DESCRIPTIONS = {problem: each.description for problem, each in LABEL_FORMATS.items()}
+
+
+def label_feature(problem: str, names: list[str]) -> FeatureType:
+    return LABEL_FORMATS[problem].feature(names)
 
 
 def dataset_problem_type(split: datasets.Dataset) -> str:
@@ -62,6 +173,10 @@ def model_problem_type(config: PreTrainedConfig) -> str:
     return config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE_LABEL)
 
 
+def label_format_of(split: datasets.Dataset) -> LabelFormat:
+    return LABEL_FORMATS[dataset_problem_type(split)]
+
+
 def label_names(split: datasets.Dataset) -> list[str]:
     """Return one name for each output that a model needs."""
     label = split.features["label"]
@@ -70,16 +185,81 @@ def label_names(split: datasets.Dataset) -> list[str]:
 
 def strata(split: datasets.Dataset) -> np.ndarray:
     """Return each row's stratum: its class, its rarest label, or the quintile of its score."""
-    labels = split.with_format("arrow", columns=["label"])[:]["label"]
-    if dataset_problem_type(split) == SINGLE_LABEL:
-        return labels.to_numpy()
-    if dataset_problem_type(split) == REGRESSION:
-        return np.ceil(5 * pd.Series(labels.to_numpy()).rank(pct=True)).to_numpy(int)
-    ids = pc.list_flatten(labels).to_numpy()
-    rarity = np.bincount(ids).argsort(kind="stable").argsort()
-    rarest = np.full(len(labels), len(rarity))
-    np.minimum.at(rarest, pc.list_parent_indices(labels).to_numpy(), rarity[ids])
-    return rarest
+    return label_format_of(split).strata(split.with_format("arrow")["label"])
+
+
+class LabelColumn:
+    """The `label` cells of all splits, of which each distinct one is read once.
+
+    `declared` are the names of a stored `ClassLabel`.
+    """
+
+    def __init__(self, rows: pa.Table, declared: list[str], options: ReadOptions) -> None:
+        self.name = ", ".join(options.label_columns)
+        self.options = options
+        self._rows = rows
+        self._declared = declared
+        self._requested = LABEL_FORMATS[options.problem_type] if options.problem_type else None
+        cells = {item["values"]: item["counts"] for item in pc.value_counts(rows["label"].drop_null()).to_pylist()}
+        find_delimiter = self._requested.delimiter if self._requested else _guess_delimiter
+        try:
+            self.labels_by_cell = _split_labels(cells, find_delimiter)
+        except InputError as error:
+            raise self._wrong_column(f"holds no classes: {error}") from None
+        self._counts: Counter[str] = Counter()
+        for cell, labels in self.labels_by_cell.items():
+            self._counts.update(dict.fromkeys(labels, cells[cell]))
+
+    def choose_format(self, guess_scores: bool) -> LabelFormat:
+        """Return the format of the problem type that the user has set, or else guess it."""
+        if self._requested:
+            return self._requested
+        is_single = all(len(labels) < 2 for labels in self.labels_by_cell.values())
+        if guess_scores and is_single and not self._declared and _are_scores(self._counts, self.name):
+            return RegressionFormat()
+        if row := self.first_multi_label_row():
+            say(f"{row} has several labels, so each row gets a list")
+            return MultiLabelFormat()
+        return SingleLabelFormat()
+
+    @cached_property
+    def classes(self) -> tuple[list[str], dict[str, list[int]]]:
+        """The class names, and each distinct cell's ids. Stored classes keep their names and come first."""
+        if len(self._counts) > MAX_CLASSES:
+            raise self._wrong_column(f"has {len(self._counts):,} values, and the limit is {MAX_CLASSES:,} classes")
+        declared_by_key = {label_key(name): name for name in self._declared}
+        class_of = {
+            label: declared_by_key.get(label_key(name), name) for label, name in name_classes(self._counts).items()
+        }
+        class_of |= {name: name for name in self._declared}
+        merged = [f"{label!r} as {name!r}" for label, name in class_of.items() if label != name]
+        if merged:
+            say(f"Labels read under another spelling: {listing(merged, max_items=len(merged))}")
+        names = self._declared + sort_labels(sorted(set(class_of.values()) - set(self._declared)))
+        ids = {name: number for number, name in enumerate(names)}
+        return names, {
+            cell: sorted({ids[class_of[label]] for label in labels if label in class_of})
+            for cell, labels in self.labels_by_cell.items()
+        }
+
+    def by_row(self, values: pa.Array) -> pa.Array:
+        """Convert one value for each distinct cell to one for each row."""
+        cells = pa.array(self.labels_by_cell, pa.string())
+        return values.take(pc.index_in(self._rows["label"], cells).combine_chunks())
+
+    def first_row(self, cell: str) -> str:
+        index = pc.index(self._rows["label"], cell).as_py()
+        return f"Row {self._rows['source_row'][index]} of {self._rows['source_file'][index]}"
+
+    def first_multi_label_row(self) -> str | None:
+        _, ids_by_cell = self.classes
+        return next((self.first_row(cell) for cell, ids in ids_by_cell.items() if len(ids) > 1), None)
+
+    def _wrong_column(self, finding: str) -> InputError:
+        return InputError(
+            f'The column "{self.name}" of {self._rows["source_file"][0]} {finding}. Name the label column with '
+            f"{self.options.flag('label_column')}."
+        )
 
 
 def as_score(cell: str) -> float | None:
@@ -87,7 +267,7 @@ def as_score(cell: str) -> float | None:
     return None if number is None or abs(number) > 1e30 else float(number)
 
 
-def are_scores(counts: Counter[str], column: str) -> bool:
+def _are_scores(counts: Counter[str], column: str) -> bool:
     """Guess whether a column holds scores, from its name and its cells' counts. A few non-numbers may be typos."""
     values: Counter[float | None] = Counter()
     for cell, count in counts.items():
@@ -107,20 +287,13 @@ def are_scores(counts: Counter[str], column: str) -> bool:
     return len(values) > MAX_GRADE_VALUES and (has_score_name or is_sparse)
 
 
-def split_labels(cells: Collection[str], is_multi_label: bool | None = None) -> dict[str, list[str]]:
-    """Map each distinct cell of a column to its labels. One cell alone cannot tell `1,2` from `4,5`.
-
-    `is_multi_label` is None unless the user has set the problem type.
-    """
+def _split_labels(cells: Collection[str], find_delimiter: Callable[[list[str]], str | None]) -> dict[str, list[str]]:
+    """Map each distinct cell of a column to its labels. One cell alone cannot tell `1,2` from `4,5`."""
     parsed = {cell: _parse(cell) for cell in cells}
     texts = [value for value in parsed.values() if isinstance(value, str)]
     if all(re.fullmatch(r"\[[^][]*\]", cell) for cell in texts):  # lists without quotes: [billing, login]
         parsed |= {cell: cell[1:-1].split(",") for cell in texts}
-    delimiters = (
-        [] if is_multi_label is False else [delimiter for delimiter in ";|,#" if _joins_labels(delimiter, texts)]
-    )
-    if is_multi_label:
-        delimiters += [delimiter for delimiter in ";|," if any(delimiter in cell for cell in texts)]
+    delimiter = find_delimiter(texts)
     lists = [value for value in parsed.values() if isinstance(value, list)]
     is_binary = all(item in (0, 1) for items in lists for item in items)
     is_one_hot = is_binary and len(set(map(len, lists))) == 1 and len(lists[0]) > 1
@@ -128,7 +301,7 @@ def split_labels(cells: Collection[str], is_multi_label: bool | None = None) -> 
     labels = {}
     for cell, value in parsed.items():
         if isinstance(value, str):
-            value = value.split(delimiters[0]) if delimiters else [value]
+            value = value.split(delimiter) if delimiter else [value]
         elif isinstance(value, list) and is_one_hot:
             value = [index for index, item in enumerate(value) if item]
         elif isinstance(value, dict) and list(value) == ["choices"]:  # Label Studio's
@@ -158,6 +331,10 @@ def _parse(cell: str) -> str | list | dict:
     return cell
 
 
+def _guess_delimiter(cells: list[str]) -> str | None:
+    return next((delimiter for delimiter in ";|,#" if _joins_labels(delimiter, cells)), None)
+
+
 def _joins_labels(delimiter: str, cells: list[str]) -> bool:
     """Return whether the delimiter joins classes: the parts mostly stand alone too, or combine in many ways."""
     rows = [[part.strip() for part in cell.split(delimiter) if part.strip()] for cell in cells]
@@ -173,74 +350,3 @@ def _joins_labels(delimiter: str, cells: list[str]) -> bool:
         halves = all(row[1] in ("0", "5", "25", "50", "75") for row in joined)
         return mostly_alone and not halves and all(row[0] != row[1] for row in joined)
     return mostly_alone or (len(parts) < len(joined) and len(set(map(len, rows))) > 1)
-
-
-@dataclass(frozen=True)
-class EncodedLabels:
-    problem: str
-    names: list[str]
-    values: pa.Array  # each row's id, list of ids or score, or null where it has no label
-
-
-def encode_labels(rows: pa.Table, declared: list[str], options: ReadOptions, guess_scores: bool) -> EncodedLabels:
-    """Encode the `label` cells of all splits together. `declared` are the names of a stored `ClassLabel`."""
-    column = ", ".join(options.label_columns)
-    subject = f'The column "{column}" of {rows["source_file"][0]}'
-    remedy = f"Name the label column with {options.flag('label_column')}."
-    problem = options.problem_type
-    cells = {item["values"]: item["counts"] for item in pc.value_counts(rows["label"].drop_null()).to_pylist()}
-    try:
-        labels_by_cell = split_labels(cells, problem == MULTI_LABEL if problem else None)
-    except InputError as error:
-        raise InputError(f"{subject} holds no classes: {error}. {remedy}") from None
-    counts: Counter[str] = Counter()
-    for cell, labels in labels_by_cell.items():
-        counts.update(dict.fromkeys(labels, cells[cell]))
-    cell_indices = pc.index_in(rows["label"], pa.array(cells, pa.string())).combine_chunks()
-
-    def first_row(cell: str) -> str:
-        index = pc.index(rows["label"], cell).as_py()
-        return f"Row {rows['source_row'][index]} of {rows['source_file'][index]}"
-
-    has_one_label_a_row = all(len(labels) < 2 for labels in labels_by_cell.values())
-    may_be_scores = guess_scores and not problem and not declared and has_one_label_a_row
-    if problem == REGRESSION or (may_be_scores and are_scores(counts, column)):
-        scores = [as_score(labels[0]) if len(labels) == 1 else None for labels in labels_by_cell.values()]
-        for (cell, labels), score in zip(labels_by_cell.items(), scores):
-            if score is None and not set(map(label_key, labels)) <= MISSING_NUMBER:
-                raise InputError(
-                    f'{first_row(cell)} has {cell!r} in "{column}", which is read as scores. Write a plain number '
-                    f"such as 1234.5, or pass {options.flag('problem_type')} {SINGLE_LABEL}."
-                )
-        return EncodedLabels(REGRESSION, [], pa.array(scores, pa.float64()).take(cell_indices))
-
-    if len(counts) > MAX_CLASSES:
-        raise InputError(f"{subject} has {len(counts):,} values, and the limit is {MAX_CLASSES:,} classes. {remedy}")
-    names, ids = _number_classes(counts, declared)
-    ids_by_cell = {
-        cell: sorted({ids[label] for label in labels if label in ids}) for cell, labels in labels_by_cell.items()
-    }
-    multi_label_row = next((first_row(cell) for cell, row_ids in ids_by_cell.items() if len(row_ids) > 1), None)
-    if multi_label_row and problem == SINGLE_LABEL:
-        raise InputError(f'{multi_label_row} has several labels in "{column}", where one is needed. Keep one.')
-    if multi_label_row and not problem:
-        say(f"{multi_label_row} has several labels, so each row gets a list")
-    if multi_label_row or problem == MULTI_LABEL:
-        # `[]` has none of the labels, whereas `NULL` is unlabelled.
-        lists = [row_ids if row_ids or not labels_by_cell[cell] else None for cell, row_ids in ids_by_cell.items()]
-        return EncodedLabels(MULTI_LABEL, names, pa.array(lists, pa.list_(pa.int64())).take(cell_indices))
-    class_ids = [row_ids[0] if row_ids else None for row_ids in ids_by_cell.values()]
-    return EncodedLabels(SINGLE_LABEL, names, pa.array(class_ids, pa.int64()).take(cell_indices))
-
-
-def _number_classes(counts: Counter[str], declared: list[str]) -> tuple[list[str], dict[str, int]]:
-    """Return the class names, and the id of each label. Stored classes keep their names and come first."""
-    declared_by_key = {label_key(name): name for name in declared}
-    classes = {label: declared_by_key.get(label_key(name), name) for label, name in name_classes(counts).items()}
-    classes |= {name: name for name in declared}
-    merged = [f"{label!r} as {name!r}" for label, name in classes.items() if label != name]
-    if merged:
-        say(f"Labels read under another spelling: {listing(merged, max_items=len(merged))}")
-    names = declared + sort_labels(sorted(set(classes.values()) - set(declared)))
-    ids = {name: number for number, name in enumerate(names)}
-    return names, {label: ids[name] for label, name in classes.items()}

@@ -15,22 +15,13 @@ from .columns import (
     find_label_columns,
     find_text_columns,
     has_text,
+    label_columns_of,
+    read_label_cells,
     read_texts,
     resolve_column,
     with_one_text_a_row,
 )
-from .labels import (
-    PROBLEM_DESCRIPTIONS,
-    REGRESSION,
-    SINGLE_LABEL,
-    as_score,
-    dataset_problem_type,
-    encode_labels,
-    label_columns_of,
-    label_feature,
-    label_names,
-    read_label_cells,
-)
+from .labels import LabelColumn, as_score, label_format_of, label_names
 from .options import ReadOptions, normalize_name, unique_name
 from .repeats import text_keys, warn_of_conflicting_labels, warn_of_overlap
 from .sources import Source, TablesBySplit, read_source, source_name
@@ -126,12 +117,10 @@ def load_text_data(
     has_split_column = "split" in map(normalize_name, train.column_names)
     if has_split_column and guess_scores and not options.split_column and len(tables) == 1:
         say(f"{origin}: the column 'split' is not used. {options.flag('split_column')} split would take its splits.")
-    if dataset_problem_type(train) != REGRESSION:
+    class_ids = label_format_of(train).class_ids(train.with_format("arrow")["label"])
+    if class_ids is not None:
         names = label_names(train)
-        ids = train.with_format("arrow", columns=["label"])[:]["label"]
-        sizes = np.bincount(
-            ids if dataset_problem_type(train) == SINGLE_LABEL else pc.list_flatten(ids), minlength=len(names)
-        )
+        sizes = np.bincount(class_ids, minlength=len(names))
         say(f"{origin}: training rows by class: {listing(f'{name!r} {size:,}' for name, size in zip(names, sizes))}")
         rare = (sizes == 1).sum()
         if guess_scores and rare > max(len(names) / 2, 20):
@@ -181,17 +170,19 @@ def _build_text_data(
 
     splits = {split: stack([_standardize(table, split, options) for table in tables[split]]) for split in tables}
     cells = pa.concat_tables(rows.select(["label", "source_file", "source_row"]) for rows in splits.values())
-    labels = encode_labels(cells, first.class_names(columns[0]) if len(columns) == 1 else [], options, guess_scores)
+    label_column = LabelColumn(cells, first.class_names(columns[0]) if len(columns) == 1 else [], options)
+    label_format = label_column.choose_format(guess_scores)
+    labels, feature = label_format.encode(label_column)
     message = f"{origin}: text from {listing(map(repr, text_columns))}"
     message += f", labels from {listing(map(repr, label_columns_of(first, options)))}"
     if guess_scores:
-        message += f", as {PROBLEM_DESCRIPTIONS[labels.problem]} ({options.flag('problem_type')} {labels.problem})"
+        message += f", as {label_format.description} ({options.flag('problem_type')} {label_format.problem_type})"
     say(message)
 
     data = TextData(datasets.DatasetDict(), [], options, first.revision, Counter())
     start = 0
     for split, rows in splits.items():
-        rows = rows.set_column(1, "label", labels.values.slice(start, len(rows)))
+        rows = rows.set_column(1, "label", labels.slice(start, len(rows)))
         start += len(rows)
         with_text = has_text(rows["text"])
         with_label = rows["label"].is_valid().to_numpy()
@@ -204,7 +195,7 @@ def _build_text_data(
             data.unlabelled.append(rows["text"].filter(with_text & ~with_label))
         if with_label.any():  # Filtering copies the rows. `select` would not, but makes every later read slow.
             rows = rows if with_label.all() else rows.filter(with_label)
-            data.splits[split] = as_dataset(rows, label_feature(labels.problem, labels.names))
+            data.splits[split] = as_dataset(rows, feature)
     if main_split not in data.splits:
         raise InputError(f"No {main_split} row of {origin} has both a text and a label. Check the two columns.")
     return data

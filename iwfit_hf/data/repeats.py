@@ -14,7 +14,7 @@ from datasketch import MinHash
 from scipy import sparse, stats
 
 from ..utils.messages import say, warn
-from .labels import strata
+from .labels import label_format_of, strata
 from .options import LABEL_NAMES, normalize_name, require_column
 from .tables import BATCH_ROWS, text_array
 
@@ -36,7 +36,7 @@ _ID_COLUMN_NAME = re.compile(r"([a-z]I[Dd]|(^|[\W_])(?i:id|no|number|key|ticket|
 
 
 def column_values(split: datasets.Dataset, name: str) -> np.ndarray:
-    return split.with_format("arrow", columns=[name])[:][name].to_numpy()
+    return split.with_format("arrow")[name].to_numpy()
 
 
 def text_keys(split: datasets.Dataset) -> np.ndarray:
@@ -76,8 +76,7 @@ def warn_of_overlap(train_keys: np.ndarray, split: datasets.Dataset, name: str, 
 
 def warn_of_conflicting_labels(train: datasets.Dataset) -> None:
     keys = text_keys(train)
-    labels = pd.Series(column_values(train, "label"))
-    labels = labels.map(tuple) if labels.dtype == object else labels
+    labels = label_format_of(train).hashable(train.with_format("arrow")["label"])
     conflicting = labels.groupby(keys).transform("nunique").to_numpy() > 1
     if conflicting.any():
         warn(
@@ -194,7 +193,7 @@ def _boilerplate(rows: datasets.Dataset) -> set[str]:
 
 def _cells(rows: datasets.Dataset, name: str) -> pd.Series:
     """Return a column as text, with blank cells missing."""
-    cells = text_array(rows.with_format("arrow", columns=[name])[:][name]).to_pandas()
+    cells = text_array(rows.with_format("arrow")[name]).to_pandas()
     return cells.mask(cells.str.strip() == "")
 
 
