@@ -138,7 +138,7 @@ def _sampled_rows(table: SourceTable) -> range:
 
 def _sample(table: SourceTable, name: str) -> list[str]:
     """Return the sampled cells of the column as text, without the empty ones."""
-    column = table.data[name]
+    column = table.column(name)
     return list(filter(None, (as_text(column[row].as_py()) for row in _sampled_rows(table))))
 
 
@@ -157,13 +157,11 @@ def _describe_columns(table: SourceTable) -> str:
 
 def with_one_text_a_row(table: SourceTable, names: list[str]) -> SourceTable:
     """If each cell of the text column lists several texts, as a chatbot's intents do, give each text its own row."""
-    if len(names) > 1 or not len(table.data):
-        return table
-    column = table.column(names[0])
-    if not all((as_text(column[row].as_py()) or "[").startswith("[") for row in _sampled_rows(table)):
+    if len(names) > 1 or not all(text.startswith("[") for text in _sample(table, names[0])):
         return table
     try:
-        lists = pa.array([json.loads(cell or "[]") for cell in text_array(column).to_pylist()], pa.list_(pa.string()))
+        cells = text_array(table.column(names[0])).to_pylist()
+        lists = pa.array([json.loads(cell or "[]") for cell in cells], pa.list_(pa.string()))
     except (ValueError, TypeError):  # Texts such as "[urgent] Call me" are no lists.
         return table
     texts = lists.flatten()
@@ -221,8 +219,8 @@ def read_label_cells(table: SourceTable, split: str, options: ReadOptions) -> pa
     columns = [text_array(table.column(name)).to_pylist() for name in names]
     if len(names) > 1:
         cells = _join_columns(names, columns)
-    elif table.class_names(names[0]):
-        cells = _name_stored_ids(table, columns[0], table.class_names(names[0]))
+    elif class_names := table.class_names(names[0]):
+        cells = _name_stored_ids(table, columns[0], class_names)
     elif split != "train" and set(map(label_key, set(columns[0]))) == {"-1"}:  # Beside other labels, -1 is a class.
         cells = [None] * len(table.data)
     else:

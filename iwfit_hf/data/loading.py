@@ -25,9 +25,7 @@ from .labels import LabelColumn, as_score, label_format_of, label_names
 from .options import ReadOptions, normalize_name, unique_name
 from .repeats import text_keys, warn_of_conflicting_labels, warn_of_overlap
 from .sources import Source, TablesBySplit, read_source, source_name
-from .tables import SourceTable, as_dataset, stack
-
-_STANDARD_COLUMNS = ["text", "text_pair", "label", "weight", "source_file", "source_row"]
+from .tables import STANDARD_COLUMNS, SourceTable, as_dataset, stack
 
 
 @dataclass
@@ -202,7 +200,7 @@ def _build_text_data(
 
 
 def _standardize(table: SourceTable, split: str, options: ReadOptions) -> pa.Table:
-    """Return the `_STANDARD_COLUMNS`, followed by the table's other columns. A row without text gets no label."""
+    """Return the `STANDARD_COLUMNS`, followed by the table's other columns. A row without text gets no label."""
     text_columns = find_text_columns(table, options)
     table = with_one_text_a_row(table, text_columns)
     texts = read_texts(table, text_columns)
@@ -218,7 +216,7 @@ def _standardize(table: SourceTable, split: str, options: ReadOptions) -> pa.Tab
     columns["source_row"] = pa.array(table.numbers)
     for name in table.data.column_names:
         if name not in used:
-            columns[unique_name(name, {*_STANDARD_COLUMNS, *columns})] = table.data[name]
+            columns[unique_name(name, {*STANDARD_COLUMNS, *columns})] = table.data[name]
     return pa.table(columns)
 
 

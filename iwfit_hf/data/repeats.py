@@ -16,7 +16,7 @@ from scipy import sparse, stats
 from ..utils.messages import say, warn
 from .labels import label_format_of, strata
 from .options import LABEL_NAMES, normalize_name, require_column
-from .tables import BATCH_ROWS, text_array
+from .tables import BATCH_ROWS, STANDARD_COLUMNS, text_array
 
 MIN_WORDS_WITHOUT_NAMES = 5  # In a shorter text, a name may be the word that matters.
 MIN_WORDS_TO_DIFFER = 12  # So may any word, up to here.
@@ -41,15 +41,15 @@ def column_values(split: datasets.Dataset, name: str) -> np.ndarray:
 
 def text_keys(split: datasets.Dataset) -> np.ndarray:
     """Compute `table_keys` for a split."""
-    return np.concatenate([table_keys(batch) for batch in split.with_format("arrow").iter(5000)])
+    return np.concatenate([table_keys(batch) for batch in split.with_format("arrow").iter(BATCH_ROWS)])
 
 
 def table_keys(rows: pa.Table) -> np.ndarray:
     """Compute a 64-bit hash of each row's text, ignoring case and spacing."""
     names = [name for name in ("text", "text_pair") if name in rows.column_names]
     keys = []
-    for start in range(0, len(rows), 5000):
-        texts = map("\0".join, zip(*(rows[name].slice(start, 5000).to_pylist() for name in names)))
+    for start in range(0, len(rows), BATCH_ROWS):
+        texts = map("\0".join, zip(*(rows[name].slice(start, BATCH_ROWS).to_pylist() for name in names)))
         normalized = np.array([" ".join(text.casefold().split()).encode() for text in texts], dtype=object)
         keys.append(pd.util.hash_array(normalized, categorize=False))
     return np.concatenate(keys)
@@ -204,7 +204,7 @@ def keep_together_column(rows: datasets.Dataset, name: str | None) -> str | None
     candidates = [
         column
         for column, feature in rows.features.items()
-        if column not in ("text", "text_pair", "label", "weight", "source_file", "source_row")
+        if column not in STANDARD_COLUMNS
         and not column.startswith("iwfit:")
         and getattr(feature, "dtype", "").startswith(("string", "large_string", "int", "uint", "float"))
         and not any(word in normalize_name(column) for word in LABEL_NAMES)

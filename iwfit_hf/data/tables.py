@@ -23,6 +23,7 @@ from ..utils.messages import InputError
 from .options import Budget, unique_name
 
 BATCH_ROWS = 5000
+STANDARD_COLUMNS = ("text", "text_pair", "label", "weight", "source_file", "source_row")  # of a loaded split
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")  # of the files that can be written
 Record = tuple[int, dict]  # a row's number, and its cells by column
 
@@ -187,7 +188,7 @@ def _escape_formulas(column: pa.Array) -> pa.Array:
 
 
 def _batches(table: pa.Table) -> list[pa.RecordBatch]:
-    return table.to_batches(max(min(5000, 10**6 // table.num_columns), 1))
+    return table.to_batches(max(min(BATCH_ROWS, 10**6 // table.num_columns), 1))
 
 
 def iter_rows(table: pa.Table) -> Iterator[dict]:
