@@ -201,8 +201,7 @@ def _by_group(packed: Tensor, packing: PackedBatch) -> list[Tensor]:
     """Split packed states (1, tokens, heads, head size) into each group's (rows, heads, width, head size)."""
     if packing.slot_tokens is not None:
         packed = _PadForAttention.apply(packed, packing.slot_tokens, packing.token_slots)
-    sizes = [group.rows * group.width for group in packing.groups]
-    parts = packed.split(sizes, dim=1) if len(sizes) > 1 else [packed]
+    parts = packed.split(packing.slot_counts, dim=1) if len(packing.groups) > 1 else [packed]
     return [
         part.view(group.rows, group.width, *part.shape[2:]).transpose(1, 2)
         for group, part in zip(packing.groups, parts)
@@ -227,11 +226,9 @@ class _PadForAttention(torch.autograd.Function):
         return gradient.index_select(1, token_slots), None, None
 
 
-@contextmanager
-def grouping_rows(encoder: nn.Module) -> Iterator[None]:
-    """Within this context, the encoder runs once for each group whenever `current_plan` has a packing."""
-    with replaced(encoder, forward=partial(_forward_by_groups, encoder.forward)):
-        yield
+def grouping_rows(encoder: nn.Module) -> AbstractContextManager:
+    """Return a context in which the encoder runs once for each group whenever `current_plan` has a packing."""
+    return replaced(encoder, forward=partial(_forward_by_groups, encoder.forward))
 
 
 def _forward_by_groups(
@@ -245,10 +242,9 @@ def _forward_by_groups(
         return forward(hidden_states, attention_mask, **options)
 
     packing = plan.packing
-    sizes = [group.rows * group.width for group in packing.groups]
-    parts = packing.pack(hidden_states).split(sizes, dim=1)
+    parts = packing.pack(hidden_states).split(packing.slot_counts, dim=1)
     outputs = []
-    for group, part, token_rows in zip(packing.groups, parts, packing.rows.split(sizes)):
+    for group, part, token_rows in zip(packing.groups, parts, packing.rows.split(packing.slot_counts)):
         rows = token_rows[:: group.width]
         if attention_mask.ndim == 2:
             mask = attention_mask[rows, : group.width]

@@ -52,6 +52,7 @@ class PackedBatch:
             mask = real.ravel()[group]
             rows, width = group.shape
             self.groups.append(Group(rows, width, mask=None if mask.all() else on_device(mask, device)))
+        self.slot_counts = [group.size for group in group_positions]  # each group's rows × width
 
         self._positions_on_host = positions
         self._first_positions = np.concatenate([group[:, 0] for group in group_positions])
