@@ -86,7 +86,7 @@ def modules_that_compare(pattern):
 def test_only_the_problem_types_own_classes_ask_which_it_is():
     found = modules_that_compare(r"SINGLE_LABEL|MULTI_LABEL|REGRESSION|'regression'|_label_classification'")
     # A saved word model must run without this package, and so chooses its loss as transformers' own models do.
-    assert found - {"data/labels"} == {"step/tasks", "models/base", "models/awd_lstm"}
+    assert found == {"step/tasks", "models/base", "models/awd_lstm"}
 
 
 def test_only_a_formats_reader_knows_its_earlier_versions():

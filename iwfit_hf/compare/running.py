@@ -247,7 +247,7 @@ def measure(run: PlannedRun, settings: Settings, work_dir: Path) -> Measurement:
         for flag, data in [("--problem_type", target), ("--source_problem_type", source)]:
             if data and not isinstance(data.problem, SingleLabelProblem):
                 raise InputError(
-                    f"A comparison needs one class a row, and this data has {data.problem.description}. "
+                    f"A comparison needs single-label data, and this data has {data.problem.description}. "
                     f"Pass {flag} {SINGLE_LABEL}, or compare two models by iwfit evaluate."
                 )
         if settings.job.by:  # A wrong column should stop the command before any run.

@@ -154,11 +154,6 @@ class RegressionFormat(LabelFormat):
 
 
 LABEL_FORMATS = {each.problem_type: each for each in (SingleLabelFormat(), MultiLabelFormat(), RegressionFormat())}
-PROBLEM_DESCRIPTIONS = {problem: each.description for problem, each in LABEL_FORMATS.items()}
-
-
-def label_feature(problem: str, names: list[str]) -> FeatureType:
-    return LABEL_FORMATS[problem].feature(names)
 
 
 def dataset_problem_type(split: datasets.Dataset) -> str:

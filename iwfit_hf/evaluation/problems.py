@@ -19,7 +19,7 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import LinearSVC
 from transformers import PreTrainedConfig
 
-from ..data.labels import PROBLEM_DESCRIPTIONS, dataset_problem_type, label_names, model_problem_type
+from ..data.labels import LABEL_FORMATS, dataset_problem_type, label_names, model_problem_type
 from ..data.spelling import label_finder
 from ..step.tasks import MultiLabel, Regression, SingleLabel, Task
 from ..weighting.config import WeightingConfig
@@ -133,7 +133,7 @@ class Problem(ABC):
 
     @property
     def description(self) -> str:
-        return PROBLEM_DESCRIPTIONS[self.name]
+        return LABEL_FORMATS[self.name].description
 
     @property
     def main_metric(self) -> str:

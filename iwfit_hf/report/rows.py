@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import torch
 from torch.utils.data import IterableDataset
 
-from ..data.labels import MULTI_LABEL, REGRESSION, SINGLE_LABEL, label_feature, label_names
+from ..data.labels import LABEL_FORMATS, MULTI_LABEL, REGRESSION, SINGLE_LABEL, label_names
 from ..data.options import normalize_name
 from ..data.splits import CLUSTER
 from ..data.tables import as_dataset, stack
@@ -176,7 +176,8 @@ def saved_split(folder: Path, name: str, file_name: str = ROWS_FILE) -> datasets
         rows = rows.filter(is_held_out(rows)).select([*wanted, LOGITS])
     else:
         rows = rows.filter(pc.equal(rows[PREFIX + "split"], name)).select(wanted)
-    return as_dataset(rows.replace_schema_metadata(), label_feature(saved_problem(rows), history.notes.labels))
+    feature = LABEL_FORMATS[saved_problem(rows)].feature(history.notes.labels)
+    return as_dataset(rows.replace_schema_metadata(), feature)
 
 
 # Any other run's rows, from its trainer
