@@ -30,13 +30,16 @@ def predict_batches(trainer: Trainer, rows: Any, summarize: Callable[[Tensor, Te
     """
 
     @torch.no_grad()
-    def step(model: nn.Module, inputs: dict, *_: object, **__: object) -> tuple:
-        inputs = trainer._prepare_inputs(inputs)  # noqa: SLF001 (as Trainer's own step does)
+    def step(model: nn.Module, inputs: dict, *args: object, **kwargs: object) -> tuple:
+        """Do as `Trainer.prediction_step`, which cannot tell the logits from a model's other outputs."""
+        inputs = trainer._prepare_inputs(inputs)  # noqa: SLF001
         labels = find_labels(inputs, label_name_of(trainer))
         if labels is None:
             return None, None, None
+        num_items = trainer._get_num_items_in_batch([inputs], trainer.args.device)  # noqa: SLF001
         with trainer.compute_loss_context_manager():
-            logits = find_logits(trainer.compute_loss(model, inputs, return_outputs=True)[1])
+            _, outputs = trainer.compute_loss(model, inputs, return_outputs=True, num_items_in_batch=num_items)
+        logits = find_logits(outputs)
         return (None, None, None) if logits is None else (None, summarize(logits, labels), labels)
 
     # By default the loop follows the training's sampling strategy, and copies all earlier batches to append a new one.

@@ -161,6 +161,7 @@ class PublishingTrainer(Trainer):
     """A `Trainer` whose uploads go through an `Uploader`, and whose card says how the model was trained."""
 
     hub_model_id: str | None
+    completing_card = staticmethod(completed_card)  # which a caller may replace, to say more in the card
     _private: bool | None = None  # the latest choice that was passed to a method; it holds for later uploads too
 
     def _uploader(self) -> Uploader:
@@ -228,5 +229,5 @@ class PublishingTrainer(Trainer):
     @wraps(Trainer.create_model_card)
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         if self.is_world_process_zero():
-            with completed_card(self):
+            with self.completing_card(self):
                 super().create_model_card(*args, **kwargs)

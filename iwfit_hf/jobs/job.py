@@ -5,11 +5,11 @@ import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from accelerate.utils import broadcast_object_list
-from transformers import Trainer
 
 from ..data.repeats import text_keys
 from ..evaluation.passes import predict_with_model, predict_with_trainer
@@ -23,7 +23,7 @@ from ..report.writing import review_job
 from ..trainer import InstanceWeightedTrainer
 from ..utils.files import naming_file_in_errors
 from ..utils.messages import InputError, listing, plain_errors, plain_uncaught_errors, say
-from ..utils.workarounds import is_sharded, zero3_init_disabled
+from ..utils.workarounds import is_sharded, replaced, zero3_init_disabled
 from . import backbones, callbacks, folder, heads, push, results, stages
 from .arguments import (
     choose_metric,
@@ -293,8 +293,9 @@ class Job:
         if self._stages and Path(self._settings.job.model_name_or_path or "", "config.json").exists():
             self._stages.insert(0, "Started from a local model.")
         if is_main_process:
-            with completed_card(trainer, self._results, self._stages):
-                Trainer.create_model_card(trainer)
+            with_results = partial(completed_card, results=self._results, stages=self._stages)
+            with replaced(trainer, completing_card=with_results):
+                trainer.create_model_card()
             if self.args.push_to_hub and not results.why_useless(self._results):
                 push.push_model(self.args, self._uploader(), self._results)
             results.write_results(out, self._results)

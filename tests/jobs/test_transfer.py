@@ -204,3 +204,22 @@ def test_wrong_labels_raise_the_share_of_suspect_rows():
     rows.loc[::4, "label"] = rows.label.map({"negative": "neutral", "neutral": "positive", "positive": "negative"})
     rows.to_csv("target/train.csv", index=False)
     assert run(line)["suspect_label_share"] > clean
+
+
+def test_a_scripts_subclass_computes_the_scored_loss_and_writes_the_card():
+    class Own(InstanceWeightedTrainer):
+        def compute_loss(self, model, inputs, num_items_in_batch, return_outputs=False):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
+        def create_model_card(self, **options):
+            super().create_model_card(**options | {"license": "mit"})
+
+    job = TransferJob.from_command_line(
+        ["--model_name_or_path", "cnn", "--target", "target", "--max_steps", "2", "--output_dir", "out"]
+    )
+    trainer = Own(**job.trainer_arguments())
+    before = job.test_accuracy(trainer)
+    trainer.train()
+    results = job.finish(trainer, before)
+    card = Path("out/README.md").read_text()
+    assert "license: mit" in card and f"| this model | {results['test_accuracy']:.4f}" in card
