@@ -288,11 +288,10 @@ class ClassificationProblem(Problem):
 
     def kept_outputs(self, trained: Problem) -> dict[str, list[int]]:
         find = label_finder(trained.output_names)
-        matches = {name: find(name) for name in self.output_names}
-        return {
-            name: [row for row, old in enumerate(trained.output_names) if old == match]
-            for name, match in matches.items()
-        }
+        outputs_by_name: dict[str | None, list[int]] = {}
+        for output, name in enumerate(trained.output_names):  # --label_map may give several outputs one name
+            outputs_by_name.setdefault(name, []).append(output)
+        return {name: list(outputs_by_name.get(find(name), [])) for name in self.output_names}
 
     def class_ids(self, names: Sequence[str]) -> list[int]:
         outputs = {name: output for output, name in enumerate(self.output_names)}

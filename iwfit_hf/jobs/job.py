@@ -250,12 +250,11 @@ class Job:
         Args:
             trainer: A trainer that was built from `trainer_arguments()`.
         """
-        if not trainer.state.global_step:
-            stages.ready_trainer(trainer, self._target.validates_by_group)
-        rows = self._scoring.rows[self._scoring.test]
         if trainer.state.global_step:
-            logits = self._scoring.held_out_logits(trainer)[self._scoring.test]
-        elif is_sharded(self._settings.training):  # A model that is sharded for an evaluation cannot be trained after.
+            return self._scoring.main_score(self._scoring.held_out_logits(trainer)[self._scoring.test])
+        stages.ready_trainer(trainer, self._target.validates_by_group)
+        rows = self._scoring.rows[self._scoring.test]
+        if is_sharded(self._settings.training):  # A model that is sharded for an evaluation cannot be trained after.
             model = self.model.to(self.args.device).eval()
             collator = PaddingCollator.for_model(model, self.tokenizer)
             logits = predict_with_model(model, rows, collator, self.args.per_device_eval_batch_size)

@@ -8,7 +8,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from ..data.labels import label_names
+from ..data.labels import label_format_of, label_names
 from ..data.loading import load_text_data
 from ..data.options import normalize_name, require_column
 from ..data.repeats import column_values, has_key_among
@@ -16,7 +16,7 @@ from ..data.sources import Source, source_name
 from ..data.spelling import label_finder, label_key
 from ..data.splits import CLUSTER, FOLD, NO_FOLD, assign_folds, join_splits, split_by_date, with_clusters, with_column
 from ..evaluation.problems import LabelCounts, dataset_problem
-from ..history.columns import read_groups, read_id_column
+from ..history.columns import arrow_column, read_groups, read_id_column
 from ..report.corrections import Decisions, read_corrections
 from ..utils.messages import InputError, listing, say, suggestion
 from ..weighting.config import WeightingConfig, default_rule, refuse_unsuited
@@ -91,8 +91,8 @@ def _without_overlap(splits: datasets.DatasetDict, seen: SeenTexts, drop: bool) 
 
 
 def _require_different_labels(train: datasets.Dataset, origin: str) -> None:
-    labels = column_values(train, "label")
-    if len(set(map(tuple, labels) if labels.dtype == object else labels)) > 1:
+    labels = label_format_of(train).hashable(arrow_column(train, "label"))
+    if labels.nunique() > 1:
         return
     if not dataset_problem(train).has_classes:
         raise InputError(f"Every training row of {origin} has the same score. Check --label_column.")

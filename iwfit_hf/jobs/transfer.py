@@ -154,11 +154,10 @@ def prepare(settings: Settings, saved: str | Path | None = None) -> Prepared:
     if source_splits:
         source = Source(source_splits, source_labels, {})
         is_allowed = settings.with_defaults(fit_head_first=True).finetuning.fit_head_first
-        is_new = not any(source.problem.kept_outputs(trained).values())
-        source = replace(source, fit_head_first=is_allowed and is_new and not is_word_model(config))
-        trained = replace(
-            source.problem, output_names=source_labels if is_new else list({*model_labels, *source_labels})
-        )
+        kept = set(chain(*source.problem.kept_outputs(trained).values()))
+        source = replace(source, fit_head_first=is_allowed and not kept and not is_word_model(config))
+        others = [label for output, label in enumerate(model_labels) if output not in kept] if kept else []
+        trained = replace(source.problem, output_names=[*source_labels, *others])
 
     if uses_recipe:
         settings = settings.with_defaults(**defaults.recipe(settings, config, target))

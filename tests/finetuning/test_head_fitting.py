@@ -304,6 +304,12 @@ def test_a_score_that_is_not_a_number_is_named(tmp_path):
         fitted(tmp_path, bert(num_labels=1), data, data_collator=as_floats)
 
 
+def test_labels_that_do_not_fit_the_outputs_are_refused(tmp_path):
+    data = [row | {"labels": [0.0, 1.0]} for row in rows()]
+    with pytest.raises(InputError, match="cannot fit 3 outputs to 2 labels a row"):
+        fitted(tmp_path, bert(num_labels=3), data, data_collator=as_floats)
+
+
 def test_tagging_is_refused(tmp_path):
     data = [row | {"labels": [0] * len(row["input_ids"])} for row in rows()]
     with pytest.raises(InputError, match="whole texts"):

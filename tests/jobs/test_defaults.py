@@ -208,6 +208,7 @@ def test_the_papers_set_up_keeps_the_lstm(flags):
         ("--model_name_or_path english --no_fit_head_first", False),
         ("--model_name_or_path english --source source.csv", False),
         ("--model_name_or_path english --source source.csv --fit_head_first", True),
+        ("--model_name_or_path classifier --source renamed.csv", True),  # whose classes replace the model's
         ("--model_name_or_path english --source renamed.csv", True),
         ("--model_name_or_path classifier", False),
         ("--model_name_or_path lstm", True),
