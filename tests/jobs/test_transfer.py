@@ -217,7 +217,7 @@ def test_a_scripts_subclass_computes_the_scored_loss_and_writes_the_card():
     job = TransferJob.from_command_line(
         ["--model_name_or_path", "cnn", "--target", "target", "--max_steps", "2", "--output_dir", "out"]
     )
-    trainer = Own(**job.trainer_arguments())
+    trainer = Own(**job.trainer_arguments(), weighting="uniform")
     before = job.test_accuracy(trainer)
     trainer.train()
     results = job.finish(trainer, before)
