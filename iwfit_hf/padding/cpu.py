@@ -1,5 +1,6 @@
-"""Two ways to the same results in less time on a CPU: faster matrix products, and a gradient that is kept."""
+"""The same results in less time and memory on a CPU: how oneDNN is used, and a gradient that is kept."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -15,6 +16,16 @@ MIN_ONEDNN_WIDTH = 128
 MIN_ONEDNN_WIDTH_IN_TRAINING = 256
 MIN_ONEDNN_TOKENS = 128
 MIN_KEPT_GRADIENT_SIZE = 2**20
+ONEDNN_CACHE_CAPACITY = 128
+
+
+def limit_onednn_caches() -> None:
+    """Have oneDNN and torch keep fewer kernels than their 1,024. They read these variables at their first use.
+
+    Each new shape gets a kernel, and packed batches seldom repeat one. On long texts, the full caches take gigabytes.
+    """
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, str(ONEDNN_CACHE_CAPACITY))
 
 
 @cache

@@ -76,6 +76,7 @@ def _install(installed: ExitStack, model: nn.Module, fixed_passes: bool, custom_
         installed.enter_context(model.register_forward_pre_hook(hook, with_kwargs=True))
         return
     for backbone in backbones:
+        cpu.limit_onednn_caches()
         if all(skipper.backbone is not backbone for skipper in _skippers):
             first_token_only = not fixed_passes and reads_first_token_alone(model, backbone, head)
             rounds_up = backbone.config.hidden_size >= min_width

@@ -1,5 +1,7 @@
 """The last layer's first token, oneDNN and the kept gradient give stock's results, and yield where they might not."""
 
+import os
+
 import pytest
 import torch
 from hypothesis import given
@@ -116,3 +118,10 @@ def test_a_kept_gradient_trains_as_a_new_one(settings, tmp_path, monkeypatch):
     kept = run(skip_padding=True)
     assert len({gradient.data_ptr() for gradient in gradients}) == 1
     assert_same_parameters(kept, run(skip_padding=False))
+
+
+def test_onednn_keeps_fewer_kernels_unless_the_user_has_chosen(monkeypatch):
+    monkeypatch.delenv("ONEDNN_PRIMITIVE_CACHE_CAPACITY", raising=False)
+    monkeypatch.setenv("LRU_CACHE_CAPACITY", "7")
+    with skipping_padding(bert()):
+        assert (os.environ["ONEDNN_PRIMITIVE_CACHE_CAPACITY"], os.environ["LRU_CACHE_CAPACITY"]) == ("128", "7")
