@@ -28,6 +28,7 @@ from .spelling import (
     name_classes,
     sort_labels,
 )
+from .tables import arrow_column
 
 SINGLE_LABEL = "single_label_classification"
 MULTI_LABEL = "multi_label_classification"
@@ -180,7 +181,7 @@ def label_names(split: datasets.Dataset) -> list[str]:
 
 def strata(split: datasets.Dataset) -> np.ndarray:
     """Return each row's stratum: its class, its rarest label, or the quintile of its score."""
-    return label_format_of(split).strata(split.with_format("arrow")["label"])
+    return label_format_of(split).strata(arrow_column(split, "label"))
 
 
 class LabelColumn:

@@ -25,7 +25,7 @@ from .labels import LabelColumn, as_score, label_format_of, label_names
 from .options import ReadOptions, normalize_name, unique_name
 from .repeats import text_keys, warn_of_conflicting_labels, warn_of_overlap
 from .sources import Source, TablesBySplit, read_source, source_name
-from .tables import STANDARD_COLUMNS, SourceTable, as_dataset, stack
+from .tables import STANDARD_COLUMNS, SourceTable, arrow_column, as_dataset, stack
 
 
 @dataclass
@@ -115,7 +115,7 @@ def load_text_data(
     has_split_column = "split" in map(normalize_name, train.column_names)
     if has_split_column and guess_scores and not options.split_column and len(tables) == 1:
         say(f"{origin}: the column 'split' is not used. {options.flag('split_column')} split would take its splits.")
-    class_ids = label_format_of(train).class_ids(train.with_format("arrow")["label"])
+    class_ids = label_format_of(train).class_ids(arrow_column(train, "label"))
     if class_ids is not None:
         names = label_names(train)
         sizes = np.bincount(class_ids, minlength=len(names))

@@ -16,7 +16,7 @@ from scipy import sparse, stats
 from ..utils.messages import say, warn
 from .labels import label_format_of, strata
 from .options import LABEL_NAMES, normalize_name, require_column
-from .tables import BATCH_ROWS, STANDARD_COLUMNS, text_array
+from .tables import BATCH_ROWS, STANDARD_COLUMNS, arrow_column, text_array
 
 MIN_WORDS_WITHOUT_NAMES = 5  # In a shorter text, a name may be the word that matters.
 MIN_WORDS_TO_DIFFER = 12  # So may any word, up to here.
@@ -36,7 +36,7 @@ _ID_COLUMN_NAME = re.compile(r"([a-z]I[Dd]|(^|[\W_])(?i:id|no|number|key|ticket|
 
 
 def column_values(split: datasets.Dataset, name: str) -> np.ndarray:
-    return split.with_format("arrow")[name].to_numpy()
+    return arrow_column(split, name).to_numpy()
 
 
 def text_keys(split: datasets.Dataset) -> np.ndarray:
@@ -76,7 +76,7 @@ def warn_of_overlap(train_keys: np.ndarray, split: datasets.Dataset, name: str, 
 
 def warn_of_conflicting_labels(train: datasets.Dataset) -> None:
     keys = text_keys(train)
-    labels = label_format_of(train).hashable(train.with_format("arrow")["label"])
+    labels = label_format_of(train).hashable(arrow_column(train, "label"))
     conflicting = labels.groupby(keys).transform("nunique").to_numpy() > 1
     if conflicting.any():
         warn(
@@ -193,7 +193,7 @@ def _boilerplate(rows: datasets.Dataset) -> set[str]:
 
 def _cells(rows: datasets.Dataset, name: str) -> pd.Series:
     """Return a column as text, with blank cells missing."""
-    cells = text_array(rows.with_format("arrow")[name]).to_pandas()
+    cells = text_array(arrow_column(rows, name)).to_pandas()
     return cells.mask(cells.str.strip() == "")
 
 

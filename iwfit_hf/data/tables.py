@@ -168,6 +168,11 @@ def _in_one_type(columns: list[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
     return list(map(text_array, columns))
 
 
+def arrow_column(dataset: datasets.Dataset, name: str) -> pa.ChunkedArray:
+    """Return a stored column, whatever the data set's format or transform."""
+    return dataset.with_format("arrow", columns=[name])[:][name]
+
+
 def as_dataset(rows: pa.Table, label: FeatureType) -> datasets.Dataset:
     """Wrap the rows, with that feature for `label`. Without a fingerprint, `datasets` would pickle them for one."""
     features = datasets.Features.from_arrow_schema(rows.schema)

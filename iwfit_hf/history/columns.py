@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import datasets
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from torch.utils.data import IterableDataset
 
 from ..data.spelling import label_key
+from ..data.tables import arrow_column
 from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import InputError, listing, suggestion, warn
 
@@ -85,11 +86,6 @@ def stored_columns(dataset: AnyDataset) -> list[str]:
     if isinstance(dataset, list) and dataset and isinstance(dataset[0], Mapping):
         return list(dataset[0])
     return []
-
-
-def arrow_column(dataset: datasets.Dataset, name: str) -> pa.ChunkedArray:
-    """Return a stored column, whatever the data set's format or transform."""
-    return dataset.with_format("arrow", columns=[name])[:][name]
 
 
 def has_transform(dataset: AnyDataset) -> bool:
@@ -199,16 +195,15 @@ def check_labels(labels: np.ndarray, num_labels: int, ids: Sequence | pd.Index) 
         )
 
 
-def stored_class_ids(dataset: AnyDataset) -> np.ndarray | None:
-    """Return the labels, if each is one number and they can be read without running the user's code."""
-    name = next((name for name in ("labels", "label") if name in stored_columns(dataset)), None)
-    if name is None:
-        return None
-    if isinstance(dataset, datasets.Dataset):
-        labels = arrow_column(dataset, name).to_numpy()
-    else:
-        labels = np.array([as_number(row[name]) for row in dataset])
-    return labels.astype(int) if labels.dtype.kind in "biuf" and np.isfinite(labels).all() else None
+def stored_labels(dataset: AnyDataset) -> Iterator[np.ndarray]:
+    """Yield each label column that can be read without running the user's code. A label that is no number is NaN."""
+    for name in sorted({"labels", "label"}.intersection(stored_columns(dataset)), reverse=True):
+        if isinstance(dataset, datasets.Dataset):
+            labels = arrow_column(dataset, name).to_numpy()
+        else:
+            labels = np.array([as_number(row[name]) for row in dataset])
+        if labels.dtype.kind in "biuf":
+            yield labels
 
 
 def read_labels(dataset: AnyDataset) -> tuple[str, Sequence]:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 from transformers import DataCollatorWithPadding, DefaultDataCollator, default_data_collator
 
+from ..step.tasks import IGNORE_INDEX
 from ..utils.messages import InputError
 from . import columns
 from .columns import AnyDataset, as_id, as_weight, get_value
@@ -272,9 +273,9 @@ class TrainingSet:
         self._first_order = list(dataset) if isinstance(dataset, list) and self.ids is None else None
         # A transform, or a collator of the user's, may renumber the labels.
         if self.num_classes and _is_stock_collator(collator) and not columns.has_transform(dataset):
-            labels = columns.stored_class_ids(dataset)
-            if labels is not None:
-                columns.check_labels(labels, self.num_classes, range(self.size) if self.ids is None else self.ids)
+            for labels in columns.stored_labels(dataset):
+                class_ids = np.where(np.isfinite(labels), labels, IGNORE_INDEX).astype(int)
+                columns.check_labels(class_ids, self.num_classes, range(self.size) if self.ids is None else self.ids)
 
     def identify(self, tags: RowTags, check_labels: bool) -> BatchRows:
         """Return the rows that `tags` stand for. On a stream the slots are positions, which the caller replaces."""

@@ -4,6 +4,7 @@ import copy
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain, compress
 from pathlib import Path
 from typing import Any
@@ -79,8 +80,9 @@ class Scoring:
         clusters = column_values(self.splits[name], CLUSTER)
         return Predictions.of(self.rows[name], logits, clusters, bool(self.target.folds))[self.is_scored(name)]
 
+    @cached_property
     def groups(self) -> np.ndarray | None:
-        """Return each test row's value in the `group_column`, if there is one."""
+        """Each test row's value in the `group_column`, if there is one."""
         column = self.target.weighting.group_column
         test = self.splits[self.test]
         return read_groups(test, column) if column and column in test.column_names else None
@@ -111,7 +113,7 @@ class Scoring:
             for prefix, name in [("eval", self.validation), ("test", self.test)]:
                 metrics = trainer.compute_metrics(EvalPrediction(scored[name].logits, scored[name].labels))
                 found |= {f"{prefix}_{metric}": float(value) for metric, value in metrics.items()}
-        groups = self.groups()
+        groups = self.groups
         column = str(self.target.weighting.group_column)
         return found | results.held_out_results(
             problem_for(self.model.config),
@@ -164,7 +166,7 @@ class CrossValidation(Scoring):
     def _epoch_score(self, indices: np.ndarray, logits: np.ndarray) -> tuple[float, float]:
         predictions = Predictions.of([self.rows["train"][index] for index in indices], logits)
         metric = self.arguments["args"].metric_for_best_model.removeprefix("eval_")
-        groups = self.groups()
+        groups = self.groups
         problem = problem_for(self.model.config)
         return epoch_score(problem, metric, predictions, None if groups is None else groups[indices])
 

@@ -15,8 +15,9 @@ from ..data.repeats import column_values, has_key_among
 from ..data.sources import Source, source_name
 from ..data.spelling import label_finder, label_key
 from ..data.splits import CLUSTER, FOLD, NO_FOLD, assign_folds, join_splits, split_by_date, with_clusters, with_column
+from ..data.tables import arrow_column
 from ..evaluation.problems import LabelCounts, dataset_problem
-from ..history.columns import arrow_column, read_groups, read_id_column
+from ..history.columns import read_groups, read_id_column
 from ..report.corrections import Decisions, read_corrections
 from ..utils.messages import InputError, listing, say, suggestion
 from ..weighting.config import WeightingConfig, default_rule, refuse_unsuited

@@ -16,11 +16,11 @@ from torch.utils.data import IterableDataset
 from ..data.labels import LABEL_FORMATS, MULTI_LABEL, REGRESSION, SINGLE_LABEL, label_names
 from ..data.options import normalize_name
 from ..data.splits import CLUSTER
-from ..data.tables import as_dataset, stack
+from ..data.tables import arrow_column, as_dataset, stack
 from ..evaluation.passes import predict_batches, predict_with_trainer
 from ..evaluation.problems import Problem, problem_for
 from ..history.callback import find_rows
-from ..history.columns import AnyDataset, arrow_column, has_column, read_groups, row_ids
+from ..history.columns import AnyDataset, has_column, read_groups, row_ids
 from ..history.history import LossHistory
 from ..history.storage import PRIVATE_FOLDER
 from ..hub.upload import hide_private_files

@@ -56,6 +56,7 @@ class Section:
 
     explanation = "Rows are ranked by their loss in the early epochs and under the final model, where each is known."
     label_kind: str | None = None  # what the page lets a person type as a label: "class", "classes" or "score"
+    marks_rows = False  # whether `label_columns` has `likely_wrong`
 
     def reduce_outputs(self, logits: Tensor, labels: Tensor) -> Tensor:
         """Reduce a batch's outputs to a few numbers for each row, so that all the logits are never held at once."""
@@ -89,6 +90,7 @@ class Section:
 
 class SingleLabelSection(Section):
     label_kind = "class"
+    marks_rows = True
     explanation = (
         "A row ranks high if the model fits it worse than others of its class, if its words point to another class, "
         "or if an equal text has another label."

@@ -161,7 +161,7 @@ class Report:
     @cached_property
     def worth_a_look(self) -> dict[str, int]:
         """The number of marked rows in each split. It is empty if the task has no such mark."""
-        if "likely_wrong" not in self._label_columns:
+        if not self.section.marks_rows:
             return {}
         marks = pd.Series(self._label_columns["likely_wrong"])
         return marks.groupby(self.rows[PREFIX + "split"].to_numpy(), sort=False).sum().to_dict()

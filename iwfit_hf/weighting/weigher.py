@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..history.columns import AnyDataset, stored_class_ids
+from ..history.columns import AnyDataset, stored_labels
 from ..history.storage import RunNotes
 from ..history.table import RowHistory
 from ..step.tasks import IGNORE_INDEX, LabelMargins, LossInputs, Task
@@ -153,7 +153,8 @@ class Weigher:
         is_kept = self.config.keep_class_shares
         if is_kept is None and self.spec.keeps_class_shares != "if_skewed":
             is_kept = self.spec.keeps_class_shares == "always"
-        if is_kept is None and (labels := stored_class_ids(self.dataset)) is not None:
+        complete = (labels for labels in stored_labels(self.dataset) if np.isfinite(labels).all())
+        if is_kept is None and (labels := next(complete, None)) is not None:
             _, counts = np.unique(labels[labels != IGNORE_INDEX], return_counts=True)
             is_kept = counts.max(initial=0) >= DOMINANT_SHARE * counts.sum()
         if is_kept is not None and not is_kept:

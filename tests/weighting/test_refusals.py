@@ -6,8 +6,10 @@ import warnings
 import datasets
 import pytest
 import torch
+from transformers import default_data_collator
 
-from iwfit_hf import WeightingConfig
+from iwfit_hf import InputError, WeightingConfig
+from iwfit_hf.history.tagging import TrainingSet
 
 from tests.history.test_rows import SizedStream
 from tests.step.test_tasks import TASKS, gpt2, task_rows
@@ -127,3 +129,10 @@ def test_a_weight_that_turns_negative_late_stops_the_run_before_it_saves(tmp_pat
     with pytest.raises(ValueError, match='The rule "loss" gives row 19 the weight -'):
         fit(tmp_path, model, data, weighting="loss", learning_rate=1e-4, save_strategy="epoch")
     assert not list(tmp_path.glob("checkpoint-*"))
+
+
+@pytest.mark.parametrize("other", [{"label": 3}, {"label": 3, "labels": None}])
+def test_a_label_out_of_range_is_refused_in_either_column_before_training(other):
+    data = [{"labels": 0, "label": None}, {"labels": 0} | other]
+    with pytest.raises(InputError, match="Row 1 has the label 3"):
+        TrainingSet(data, default_data_collator, bert(), None, None, None)
